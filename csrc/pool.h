@@ -1,0 +1,70 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace STANCHION_ISA {
+
+// Runs numbered tasks on a fixed set of threads, the caller's among them.
+//
+// Each thread starts with a consecutive share of the tasks, so it reads memory as one stream,
+// and then takes from the far end of the others' shares. A job ends when its tasks are done, not
+// when every thread has seen it: one that has lost its core to the HTTP server delays nobody.
+class Pool {
+ public:
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return int(shares_.size()); }
+
+  // Grows as tasks finish. Any thread may read it, to tell a slow step from a stuck one.
+  uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
+
+  // Calls task(0) to task(count - 1), which must not throw. One caller at a time.
+  template <class Task>
+  void run(int count, const Task& task) {
+    run(count, &task, [](const void* state, int i) { (*static_cast<const Task*>(state))(i); });
+  }
+
+ private:
+  using Call = void (*)(const void*, int);
+
+  // Unclaimed tasks: the first in the low half and the end in the high half.
+  struct alignas(64) Share {
+    std::atomic<uint64_t> range{0};
+  };
+
+  // Waits by spinning briefly, since the next op is microseconds away, and then by sleeping.
+  class Signal {
+   public:
+    template <class Condition>
+    void wait(Condition holds);
+    void notify();
+
+   private:
+    std::atomic<int> sleepers_{0};
+    std::mutex mutex_;
+    std::condition_variable changed_;
+  };
+
+  void run(int count, const void* state, Call call);
+  void work(int thread);
+  void serve(int thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> helpers_;
+  alignas(64) std::atomic<uint64_t> job_{0};
+  const void* state_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<int> unfinished_{0};
+  alignas(64) std::atomic<uint64_t> progress_{0};
+  Signal started_, finished_;
+};
+
+}  // namespace STANCHION_ISA

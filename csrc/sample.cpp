@@ -1,0 +1,186 @@
+#include "sample.h"
+
+#include "numerics.h"
+#include "scratch.h"
+
+namespace STANCHION_ISA {
+namespace {
+
+struct Candidate {
+  float value;
+  int id;
+};
+using Candidates = std::vector<Candidate>;
+
+constexpr auto better = [](const Candidate& a, const Candidate& b) {
+  return a.value > b.value || (a.value == b.value && a.id < b.id);
+};
+
+// Calls visit(id) in order for each value above `floor`, which `visit` may raise.
+template <class Visit>
+void scan_above(const float* values, int count, const float& floor, Visit visit) {
+  for (int i = 0; i < count; i += kLanes) {
+    if (!any_greater(load_first(values + i, count - i, -kInfinity), splat(floor))) continue;
+    for (int id = i; id < std::min(count, i + kLanes); id++) {
+      if (values[id] > floor) visit(id);
+    }
+  }
+}
+
+// The k best values above `floor`, in no order. Ties go to the lower id.
+void keep_best(const float* values, int count, size_t k, float floor, Candidates& best) {
+  const auto trim = [&] {
+    std::nth_element(best.begin(), best.begin() + (k - 1), best.end(), better);
+    best.resize(k);
+    floor = best.back().value;
+  };
+  best.clear();
+  scan_above(values, count, floor, [&](int id) {
+    best.push_back({values[id], id});
+    if (best.size() == 2 * k) trim();
+  });
+  if (best.size() > k) trim();
+}
+
+// Keeps the fewest best candidates that hold `share` of the weight. It bisects by selection
+// instead of sorting, and counts in integers, so the order of the candidates cannot matter.
+void keep_nucleus(Candidates& candidates, double share) {
+  const auto mass = [](auto begin, auto end) {
+    int64_t total = 0;
+    for (; begin != end; ++begin) total += int64_t(begin->value * 0x1p40f);
+    return total;
+  };
+  auto low = candidates.begin(), high = candidates.end();
+  const int64_t total = mass(low, high);
+  int64_t missing = std::clamp(int64_t(std::ceil(share * double(total))), int64_t{1}, total);
+  // Candidates this light hold less than the share to drop, even all together. Most are.
+  const float light = float(double(total - missing) * 0x1p-41 / double(candidates.size()));
+  high = std::partition(low, high, [&](const Candidate& c) { return c.value >= light; });
+  while (high - low > 1) {
+    const auto middle = low + (high - low) / 2;
+    std::nth_element(low, middle, high, better);
+    const int64_t upper = mass(low, middle);
+    if (upper >= missing) high = middle;
+    else missing -= upper, low = middle;
+  }
+  candidates.erase(high, candidates.end());
+}
+
+// The SplitMix64 finaliser.
+uint64_t scramble(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// Gumbel argmax, written as the largest weight / E, where E = -ln(1 - u) is exponential noise.
+// As E >= u, nearly every candidate loses before its logarithm is taken.
+int race(const Candidates& candidates, const Draw& draw) {
+  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+  const uint64_t place = uint64_t(draw.choice) << 32 | uint32_t(draw.position);
+  const uint64_t key = scramble(scramble(draw.seed + kOdd) ^ place);
+  double best = 0;
+  int winner = kNoToken;
+  for (const auto [weight, id] : candidates) {
+    const double u = double(int64_t(scramble(key + kOdd * (id + 1)) >> 11 | 1)) * 0x1p-53;
+    if (weight < best * u * 0.5) continue;  // halved so that rounding cannot decide
+    const double score = weight / -log(1 - u);
+    if (score > best || (score == best && id < winner)) best = score, winner = id;
+  }
+  return winner;
+}
+
+void penalise(float* scores, int vocabulary, const Draw& draw) {
+  // Per token: bit 0 if seen at all, and above it how often it was generated. Zero between calls.
+  thread_local std::vector<int> seen;
+  seen.resize(vocabulary);
+  for (int i = 0; i < int(draw.history.size()); i++) {
+    int& entry = seen[draw.history[i]];
+    entry = (entry | 1) + (i >= draw.prompt_length ? 2 : 0);
+  }
+  for (const int id : draw.history) {
+    if (seen[id] == 0) continue;
+    const int generated = seen[id] >> 1;
+    seen[id] = 0;
+    double score = scores[id];
+    score = score > 0 ? score / draw.repetition_penalty : score * draw.repetition_penalty;
+    if (generated > 0) score -= draw.frequency_penalty * generated + draw.presence_penalty;
+    scores[id] = float(std::clamp(score, -1e30, 1e30));  // any positive penalty is valid
+  }
+}
+
+void apply_mask(float* scores, int vocabulary, std::span<const uint8_t> mask) {
+  for (int byte = 0; byte < int(mask.size()); byte++) {
+    if (mask[byte] == 0xff) continue;
+    for (int id = byte * 8; id < std::min(vocabulary, byte * 8 + 8); id++) {
+      if (!(mask[byte] >> id % 8 & 1)) scores[id] = -kInfinity;
+    }
+  }
+}
+
+int sample(const float* logits, int vocabulary, const Draw& draw, Candidates& candidates) {
+  thread_local Scratch scratch;
+  const int padded = round_up(vocabulary, kLanes);
+  float* scores = scratch.floats(padded);
+  std::fill(std::copy_n(logits, vocabulary, scores), scores + padded, -kInfinity);
+  for (size_t i = 0; i < draw.bias_ids.size(); i++) scores[draw.bias_ids[i]] += draw.bias_values[i];
+  penalise(scores, vocabulary, draw);
+  apply_mask(scores, vocabulary, draw.mask);
+
+  if (draw.temperature == 0 || draw.top_k == 1) {
+    keep_best(scores, padded, 1, -kInfinity, candidates);
+    return candidates.empty() ? kNoToken : candidates[0].id;
+  }
+  const float peak = maximum(scores, padded), sharpness = float(1 / draw.temperature);
+  if (peak == -kInfinity) return kNoToken;
+  for (int i = 0; i < padded; i += kLanes) {
+    store(scores + i, exp((load(scores + i) - peak) * sharpness));
+  }
+  // The best weight is 1, so min_p is a bound on the weight itself.
+  const float floor = std::nextafter(float(draw.min_p), 0.0f);
+  keep_best(scores, padded, draw.top_k > 0 ? draw.top_k : vocabulary, floor, candidates);
+  if (draw.top_p < 1) keep_nucleus(candidates, draw.top_p);
+  return race(candidates, draw);
+}
+
+int count_above(const float* values, int count, float floor) {
+  Ints above{};
+  for (int i = 0; i < count; i += kLanes) {
+    above -= load_first(values + i, count - i, -kInfinity) > floor;
+  }
+  int total = 0;
+  for (int lane = 0; lane < kLanes; lane++) total += above[lane];
+  return total;
+}
+
+}  // namespace
+
+Drawn draw_token(const float* logits, int vocabulary, const Draw& draw) {
+  thread_local Candidates candidates;
+  Drawn drawn;
+  const float peak = maximum(logits, vocabulary);
+  const float total = sum(vocabulary, [&](int i) {
+    const Vec logit = load_first(logits + i, vocabulary - i, std::numeric_limits<float>::lowest());
+    return exp(logit - peak) + logit * 0.0f;  // the product turns an infinite logit into NaN
+  });
+  if (!std::isfinite(total)) return drawn;
+  drawn.token = draw.target == kSample ? sample(logits, vocabulary, draw, candidates) : draw.target;
+  if (drawn.token == kNoToken) return drawn;
+
+  const double normaliser = peak + log(total);
+  const auto logprob = [&](int id) {
+    return float(std::max(logits[id] - normaliser, double(std::numeric_limits<float>::lowest())));
+  };
+  drawn.logprob = logprob(drawn.token);
+  drawn.rank = 1 + count_above(logits, vocabulary, logits[drawn.token]);
+  if (draw.top_logprobs == 0) return drawn;
+  keep_best(logits, vocabulary, draw.top_logprobs, -kInfinity, candidates);
+  std::sort(candidates.begin(), candidates.end(), better);
+  for (const Candidate& top : candidates) {
+    drawn.top_ids.push_back(top.id);
+    drawn.top_logprobs.push_back(logprob(top.id));
+  }
+  return drawn;
+}
+
+}  // namespace STANCHION_ISA

@@ -1,0 +1,139 @@
+// The one header that knows the instruction set. Every operation works lane by lane and rounds
+// as IEEE 754 says, so the vector width cannot change a result.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#if defined(STANCHION_AVX512) || defined(STANCHION_AVX2)
+#include <immintrin.h>
+#endif
+
+#define STANCHION_INLINE inline __attribute__((always_inline))
+#define STANCHION_UNROLL _Pragma("GCC unroll 32")
+
+namespace STANCHION_ISA {
+
+#if defined(STANCHION_AVX512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(STANCHION_AVX2)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+enum class Float16 : uint16_t {};
+enum class BFloat16 : uint16_t {};
+
+template <class V>
+STANCHION_INLINE V load_as(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+STANCHION_INLINE void store_as(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero keeps every value, -0 included, and compiles to a broadcast.
+STANCHION_INLINE Vec splat(float x) { return x - Vec{}; }
+STANCHION_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+STANCHION_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+#if defined(STANCHION_AVX512)
+
+STANCHION_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+STANCHION_INLINE bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+STANCHION_INLINE Words widen(Halves h) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(h))); }
+STANCHION_INLINE Vec from_float16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
+STANCHION_INLINE Halves to_float16(Vec x) {
+  return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(STANCHION_AVX2)
+
+STANCHION_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+STANCHION_INLINE bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a > b)); }
+STANCHION_INLINE Words widen(Halves h) { return Words(_mm256_cvtepu16_epi32(__m128i(h))); }
+STANCHION_INLINE Vec from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+STANCHION_INLINE Halves to_float16(Vec x) {
+  return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#else
+
+STANCHION_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  for (int i = 0; i < kLanes; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+STANCHION_INLINE bool any_greater(Vec a, Vec b) {
+  const Ints greater = a > b;
+  return greater[0] | greater[1] | greater[2] | greater[3];
+}
+
+STANCHION_INLINE Words widen(Halves h) { return __builtin_convertvector(h, Words); }
+
+STANCHION_INLINE Vec from_float16(Halves h) {
+  const Words bits = widen(h), magnitude = (bits & 0x7fff) << 13;
+  // The product moves the exponent's bias from 15 to 127, and normalises subnormals.
+  const Words finite = Words(Vec(magnitude) * 0x1p112f);
+  return Vec((magnitude >= 0x7c00u << 13 ? magnitude | 0x7f800000 : finite) | (bits >> 15 << 31));
+}
+
+STANCHION_INLINE Halves to_float16(Vec x) {
+  const Words magnitude = Words(x) & 0x7fffffff, zero{};
+  // Floats in [0.5, 1) are spaced like subnormal halves, so the addition does the rounding.
+  const Words subnormal = Words(Vec(magnitude) + 0.5f) - Words(splat(0.5f));
+  const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  Words bits = Vec(magnitude) < 0x1p-14f ? subnormal : normal;
+  bits = Vec(magnitude) >= 0x1p16f ? zero + 0x7c00 : bits;
+  bits = magnitude > 0x7f800000 ? zero + 0x7e00 : bits;
+  return __builtin_convertvector(bits | (Words(x) >> 16 & 0x8000), Halves);
+}
+
+#endif
+
+STANCHION_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+STANCHION_INLINE Vec load(const Float16* from) { return from_float16(load_as<Halves>(from)); }
+STANCHION_INLINE Vec load(const BFloat16* from) { return Vec(widen(load_as<Halves>(from)) << 16); }
+
+STANCHION_INLINE void store(float* to, Vec x) { store_as(to, x); }
+STANCHION_INLINE void store(Float16* to, Vec x) { store_as(to, to_float16(x)); }
+STANCHION_INLINE void store(BFloat16* to, Vec x) {
+  const Words nearest_even = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
+  store_as(to, __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0, Halves));
+}
+
+// Reads at most `count` values; the other lanes get `fill`.
+STANCHION_INLINE Vec load_first(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) [[likely]] return load(from);
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; i++) lanes[i] = i < count ? from[i] : fill;
+  return load(lanes);
+}
+
+// Writes at most `count` values.
+template <class T>
+STANCHION_INLINE void store_first(T* to, Vec x, int count) {
+  if (count >= kLanes) [[likely]] return store(to, x);
+  T lanes[kLanes];
+  store(lanes, x);
+  for (int i = 0; i < count; i++) to[i] = lanes[i];
+}
+
+// Asks for a line in the second-level cache. The address need not be valid.
+STANCHION_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace STANCHION_ISA

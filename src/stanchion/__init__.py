@@ -1,0 +1,26 @@
+"""Stanchion: an LLM inference and serving engine.
+
+The names in `__all__` are the public interface. Every submodule is internal and may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stanchion.types.outputs import CompletionOutput, RequestOutput
+from stanchion.types.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from stanchion.llm import LLM
+
+    __version__: str
+
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "__version__"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that a worker does not import the engine, the tokenizer and the templates.
+    if name == "LLM":
+        return importlib.import_module("stanchion.llm").LLM
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("stanchion")
+    raise AttributeError(f"module 'stanchion' has no attribute {name!r}")

@@ -1,0 +1,5 @@
+import sys
+
+from stanchion.cli.main import main
+
+sys.exit(main())

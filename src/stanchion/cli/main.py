@@ -1,0 +1,46 @@
+"""Picks the subcommand, and turns a start-up error into one line."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Callable, Sequence
+
+import stanchion
+from stanchion.types.errors import StartupError
+
+# Each command's module in this package, and its summary.
+COMMANDS = {
+    "serve": ("serve", "serve a model over the OpenAI API"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-v", "--version"):
+        print(stanchion.__version__)
+        return 0
+    if command in ("-h", "--help"):
+        print("usage: stanchion COMMAND [flags]\n")
+        print("\n".join(f"  {name:12}{summary}" for name, (_, summary) in COMMANDS.items()))
+        return 0
+    return run(lambda: _dispatch(command, rest))
+
+
+def _dispatch(command: str, arguments: list[str]) -> int:
+    if command not in COMMANDS:
+        raise StartupError(f"there is no command {command!r}; try {', '.join(COMMANDS)}")
+    module = importlib.import_module(f"stanchion.cli.{COMMANDS[command][0]}")
+    return int(module.main(arguments))
+
+
+def run(command: Callable[[], int]) -> int:
+    """Run a command with logging set up, and return its exit status."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
+    logging.getLogger("stanchion").setLevel(logging.INFO)
+    try:
+        return command()
+    except StartupError as error:
+        print(f"stanchion: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

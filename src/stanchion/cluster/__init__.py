@@ -1,0 +1,1 @@
+"""Starts worker processes and notices when they die or freeze."""

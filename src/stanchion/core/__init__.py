@@ -1,0 +1,1 @@
+"""Scheduling, pages, drafts and recovery: pure state, with no tensors, threads, clock or I/O."""

@@ -1,0 +1,196 @@
+"""The one gate between every route and the scheduler. What passes it can be run to its end."""
+
+import random
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stanchion.core.constraints import BadWords, MinTokens, OnlyTokens
+from stanchion.engine.model import ModelText
+from stanchion.types import checks, limits
+from stanchion.types.errors import InvalidRequestError
+from stanchion.types.request import Constraint, Request
+from stanchion.types.sampling import SamplingParams
+from stanchion.types.step import Sampler
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """What a caller may set beside the sampling parameters."""
+
+    field: str = "prompt"  # to name in errors
+    add_special_tokens: bool = True
+    cache_salt: str | None = None
+    priority: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """An admitted prompt, with a request for each of its choices."""
+
+    text: str | None  # None if it came as token ids, or was truncated
+    prompt: Sequence[int]
+    params: SamplingParams
+    requests: list[Request]
+
+
+class Admission:
+    """Holds no state but the source of seeds, so any thread may call it."""
+
+    def __init__(
+        self, text: ModelText, vocab_size: int, max_length: int, max_logprobs: int, seed: int | None
+    ) -> None:
+        self.vocab_size, self.max_length = vocab_size, max_length
+        self._tokenizer = text.tokenizer
+        self._eos_tokens = frozenset(token for token in text.eos_tokens if token < vocab_size)
+        self._max_logprobs = vocab_size if max_logprobs == -1 else min(max_logprobs, vocab_size)
+        self._seeds = random.Random(seed)
+        # No longer text can fit, so it is refused before the slow work of tokenising it.
+        self._max_chars = max_length * text.tokenizer.longest_token
+
+    def admit(
+        self, prompts: Sequence[object], params: SamplingParams, options: Options
+    ) -> list[Job]:
+        """Each prompt is a string or token ids. Raises InvalidRequestError."""
+        params = params.clone()  # a caller may have changed its fields since they were checked
+        if len(prompts) * params.n > limits.MAX_CHOICES:
+            problem = f"the number of prompts times n must be at most {limits.MAX_CHOICES}"
+            raise InvalidRequestError(problem, "n")
+        top = self.top_logprobs("logprobs", params.logprobs) or 0
+        prompt_top = self.top_logprobs("prompt_logprobs", params.prompt_logprobs)
+        stop_tokens = frozenset(self._ids("stop_token_ids", params.stop_token_ids or []))
+        if not params.ignore_eos:
+            stop_tokens |= self._eos_tokens
+        constraints = self._constraints(params, stop_tokens)
+        bias = params.logit_bias or {}
+        bias_ids = array("i", self._ids("logit_bias", list(bias))).tobytes()
+        bias_values = array("f", bias.values()).tobytes()
+        salt, priority = _salt(options.cache_salt), checks.integer("priority", options.priority)
+
+        jobs, total = [], 0
+        for given in prompts:
+            text, prompt = self._tokens(given, params, options)
+            total += len(prompt) * params.n
+            _check_total(total, prompt_top, options.field)
+            max_tokens = self._room(len(prompt), params, options.field)
+            seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
+            samplers = (
+                Sampler(
+                    seed=seed,
+                    choice=choice,
+                    temperature=0.0 if params.is_greedy else params.temperature,
+                    top_k=params.top_k if 0 < params.top_k < self.vocab_size else 0,
+                    top_p=params.top_p,
+                    min_p=params.min_p,
+                    repetition_penalty=params.repetition_penalty,
+                    frequency_penalty=params.frequency_penalty,
+                    presence_penalty=params.presence_penalty,
+                    prompt_length=len(prompt),
+                    bias_ids=bias_ids,
+                    bias_values=bias_values,
+                )
+                for choice in range(params.n)
+            )
+            requests = [
+                Request(
+                    prompt, s, max_tokens, stop_tokens, constraints, top, prompt_top, salt, priority
+                )
+                for s in samplers
+            ]
+            jobs.append(Job(text, prompt, params, requests))
+        return jobs
+
+    def top_logprobs(self, name: str, count: int | None) -> int | None:
+        """Checks a count of top logprobs, in which -1 means the whole vocabulary."""
+        if count is None:
+            return None
+        wanted = self.vocab_size if count == -1 else count
+        if not 0 <= wanted <= self._max_logprobs:
+            raise checks.refuse(name, f"from 0 to {self._max_logprobs} (--max-logprobs)", count)
+        return wanted
+
+    def _ids(self, name: str, ids: object) -> list[int]:
+        return checks.token_ids(name, ids, self.vocab_size)
+
+    def _constraints(
+        self, params: SamplingParams, stop_tokens: frozenset[int]
+    ) -> tuple[Constraint, ...]:
+        constraints: list[Constraint] = []
+        if params.allowed_token_ids:
+            constraints.append(OnlyTokens(self._ids("allowed_token_ids", params.allowed_token_ids)))
+        if params.min_tokens and stop_tokens:
+            constraints.append(MinTokens(params.min_tokens, stop_tokens))
+        if params.bad_words:
+            # A word is other tokens at the start of a text than after a space.
+            bare = [word.lstrip() or word for word in params.bad_words]
+            spellings = {*params.bad_words, *bare, *(f" {word}" for word in bare)}
+            words = (self._tokenizer.encode(word, add_special_tokens=False) for word in spellings)
+            constraints.append(BadWords(word for word in words if word))
+        return tuple(constraints)
+
+    def _tokens(
+        self, given: object, params: SamplingParams, options: Options
+    ) -> tuple[str | None, "array[int]"]:
+        keep = self._kept_tokens(params)
+        side = params.truncation_side or self._tokenizer.config.get("truncation_side", "left")
+        text = given if isinstance(given, str) else None
+        if text is not None:
+            if len(text) > self._max_chars:
+                if keep is None:
+                    raise self._too_long(f"the prompt has {len(text)} characters", options.field)
+                text = text[-self._max_chars :] if side == "left" else text[: self._max_chars]
+            text = checks.text(options.field, text)
+            given = self._tokenizer.encode(text, options.add_special_tokens)
+        ids = checks.items(options.field, given)
+        if keep is not None and len(ids) > keep:
+            text, ids = None, ids[-keep:] if side == "left" else ids[:keep]
+        if not ids:
+            problem = f"{options.field} is empty: it must give at least one token"
+            raise InvalidRequestError(problem, options.field)
+        self._room(len(ids), params, options.field)
+        return text, array("i", self._ids(options.field, ids))
+
+    def _kept_tokens(self, params: SamplingParams) -> int | None:
+        if params.truncate_prompt_tokens == -1:
+            return max(1, self.max_length - (params.max_tokens or 1))
+        if params.truncate_prompt_tokens is None:
+            return None
+        return checks.integer(
+            "truncate_prompt_tokens", params.truncate_prompt_tokens, 1, self.max_length
+        )
+
+    def _room(self, prompt_length: int, params: SamplingParams, field: str) -> int:
+        """How many tokens may be generated."""
+        wanted = self.max_length if params.max_tokens is None else params.max_tokens
+        if wanted == 0 and params.prompt_logprobs is None:
+            raise checks.refuse("max_tokens", "at least 1, unless the prompt is being scored", 0)
+        if wanted > self.max_length:
+            raise self._too_long(f"max_tokens is {wanted}", "max_tokens")
+        if prompt_length + min(wanted, 1) > self.max_length:
+            raise self._too_long(f"the prompt has {prompt_length} tokens", field)
+        return min(wanted, self.max_length - prompt_length)
+
+    def _too_long(self, cause: str, field: str) -> InvalidRequestError:
+        # Clients match on both "maximum context length is N tokens" and the code.
+        return InvalidRequestError(
+            f"This model's maximum context length is {self.max_length} tokens, for the prompt "
+            f"and the reply together, but {cause} (context_length_exceeded)",
+            field,
+        )
+
+
+def _salt(salt: str | None) -> bytes:
+    if salt is None:
+        return b""
+    if not 0 < len(checks.text("cache_salt", salt)) <= limits.MAX_PHRASE_CHARS:
+        raise checks.refuse("cache_salt", f"1 to {limits.MAX_PHRASE_CHARS} characters long", salt)
+    return salt.encode()
+
+
+def _check_total(tokens: int, prompt_top: int | None, field: str) -> None:
+    if tokens > limits.MAX_PROMPT_TOKENS:
+        problem = f"the prompts times n hold more than {limits.MAX_PROMPT_TOKENS} tokens"
+        raise InvalidRequestError(problem, field)
+    if prompt_top is not None and tokens * (prompt_top + 1) > limits.MAX_PROMPT_LOGPROBS:
+        problem = f"the request asks for more than {limits.MAX_PROMPT_LOGPROBS} prompt logprobs"
+        raise InvalidRequestError(problem, "prompt_logprobs")

@@ -1,0 +1,149 @@
+"""A model's tokenizer, set up as transformers sets it up."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers
+
+from stanchion.folder import read_json
+from stanchion.types.errors import StartupError
+
+SPECIAL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+# Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_UNPRINTABLE)}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise StartupError(f"{folder} has no tokenizer.json")
+        try:
+            self._backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise StartupError(f"cannot read {path}: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        self.config = read_json(folder / "tokenizer_config.json", required=False)
+        if "added_tokens_decoder" not in self.config:  # older folders keep these apart
+            self.config |= read_json(folder / "special_tokens_map.json", required=False)
+        self.special_tokens = {
+            f"{role}_token": _content(self.config[f"{role}_token"])
+            for role in SPECIAL_ROLES
+            if self.config.get(f"{role}_token")
+        }
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._add_configured_tokens()
+        self._apply_class(read_json(folder / "config.json", required=False).get("model_type"))
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self._bytes: dict[int, bytes] = {}
+
+    def _add_configured_tokens(self) -> None:
+        listed = self.config.get("added_tokens_decoder") or {}
+        self._backend.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    entry["content"],
+                    **{key: entry[key] for key in ADDED_TOKEN_FLAGS if key in entry},
+                )
+                for _, entry in sorted(listed.items(), key=lambda item: int(item[0]))
+            ]
+        )
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        extra = self.config.get("extra_special_tokens") or self.config.get(
+            "additional_special_tokens"
+        )
+        names = [
+            *self.special_tokens.values(),
+            *map(_content, extra.values() if isinstance(extra, dict) else extra or []),
+        ]
+        self._backend.add_special_tokens([name for name in names if name not in known])
+
+    def _apply_class(self, model_type: str | None) -> None:
+        """For these classes transformers keeps the file's vocabulary but not its text rules."""
+        name = str(self.config.get("tokenizer_class")).removesuffix("Fast")
+        backend, prefix_space = self._backend, self.config.get("add_prefix_space")
+        if model_type == "mistral":
+            return
+        if name == "Qwen2Tokenizer" or (model_type == "qwen2" and self._byte_level):
+            backend.normalizer = normalizers.NFC()
+            backend.pre_tokenizer = pre_tokenizers.Sequence(
+                [
+                    pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), "isolated"),
+                    pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False),
+                ]
+            )
+        elif name == "GPT2Tokenizer":
+            backend.normalizer = None
+            backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+        elif name == "LlamaTokenizer" and not self._byte_level:
+            scheme = "always" if self.config.get("legacy") else "first"
+            backend.normalizer = None
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(
+                "▁", "never" if prefix_space is False else scheme, split=False
+            )
+            steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+            strip = [] if prefix_space is False else [decoders.Strip(" ", left=1)]
+            backend.decoder = decoders.Sequence([*steps, *strip])
+
+    @property
+    def eos_token_id(self) -> int | None:
+        name = self.special_tokens.get("eos_token")
+        return self._backend.token_to_id(name) if name else None
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch call, unlike `encode`, lets other threads run.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        (text,) = self._backend.decode_batch([list(token_ids)], skip_special_tokens)
+        return str(text)
+
+    def piece(self, token: int) -> str:
+        """The token as the vocabulary spells it. Models may have more ids than pieces."""
+        return self._backend.id_to_token(token) or ""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def _spell(self, token: int) -> bytes:
+        piece = self.piece(token)
+        if self._byte_level:
+            is_spelled = all(char in BYTE_OF for char in piece)
+            return bytes(BYTE_OF[char] for char in piece) if is_spelled else piece.encode()
+        if match := BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        # Decoders treat a text's first token specially, so read the token's second occurrence.
+        once, twice = (self._backend.decode([token] * n, False) for n in (1, 2))
+        return str(twice[len(once) :]).encode()
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return str(token["content"]) if isinstance(token, dict) else token

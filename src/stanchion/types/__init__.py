@@ -1,0 +1,1 @@
+"""Requests, steps, configuration and errors. Imports the standard library only."""

@@ -1,0 +1,14 @@
+"""Bounds on what one request may ask for. docs/api.md lists them."""
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 64
+MAX_CONTAINERS = 500_000  # brackets and braces in a body
+MAX_MESSAGES = 16_384
+MAX_PROMPTS = 2048
+MAX_N = 1024
+MAX_CHOICES = 4096  # prompts times n
+MAX_PROMPT_TOKENS = 32_000_000  # summed over the choices
+MAX_PROMPT_LOGPROBS = 2_000_000  # entries, summed over the choices
+MAX_STOP_STRINGS = 256
+MAX_BAD_WORDS = 1024
+MAX_PHRASE_CHARS = 1024  # of a stop string, a bad word or a cache salt

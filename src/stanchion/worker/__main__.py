@@ -1,0 +1,3 @@
+from stanchion.worker.service import main
+
+main()

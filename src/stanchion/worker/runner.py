@@ -1,0 +1,88 @@
+"""Loads a model onto a back end and executes steps on it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from stanchion.folder import read_json
+from stanchion.models import build_model
+from stanchion.ops.backend import Backend
+from stanchion.ops.census import Census
+from stanchion.ops.native.backend import NativeBackend
+from stanchion.ops.protocol import Model
+from stanchion.types.config import CacheShape, Device, WorkerConfig
+from stanchion.types.step import Drawn, Span, Step
+from stanchion.worker.checkpoint import Checkpoint
+
+
+class Runner:
+    def __init__(self, config: WorkerConfig) -> None:
+        self._checkpoint = Checkpoint(Path(config.folder))
+        model = _checked_model(Path(config.folder), self._checkpoint)
+        self._backend: Backend = NativeBackend(model, config.dtype, config.threads)
+
+    @property
+    def progress(self) -> int:
+        return self._backend.progress
+
+    def load(self) -> Device:
+        return self._backend.load(self._checkpoint)
+
+    def allocate(self, cache: CacheShape) -> None:
+        self._page_size = cache.page_size
+        self._backend.allocate(cache)
+
+    def execute(self, step: Step) -> list[Drawn]:
+        """Runs a step of any size in bounded memory. Cutting it up changes no bit."""
+        step.validate(self._page_size)
+        results: list[Drawn] = []
+        for spans in cut_into_passes(step.spans, self._backend.max_rows):
+            self._backend.forward(spans)
+            scored = _scored_rows(spans)
+            for first in range(0, len(scored), self._backend.max_draws):
+                rows = scored[first : first + self._backend.max_draws]
+                draws = step.draws[len(results) : len(results) + len(rows)]
+                results += self._backend.draw(rows, draws)
+        return results
+
+
+def _checked_model(folder: Path, checkpoint: Checkpoint) -> Model:
+    config = read_json(folder / "config.json")
+    head, embedding = "lm_head.weight", "model.embed_tokens.weight"
+    # As in transformers, a stored head that differs from the embedding overrules the config.
+    if config.get("tie_word_embeddings") and head in checkpoint and embedding in checkpoint:
+        config["tie_word_embeddings"] = checkpoint.equal(head, embedding)
+    model = build_model(config)
+    checkpoint.check(Census(model).tensors(), model.ignores)
+    return model
+
+
+def cut_into_passes(spans: list[Span], max_rows: int) -> Iterator[list[Span]]:
+    batch: list[Span] = []
+    room = max_rows
+    for span in spans:
+        taken = 0
+        while taken < len(span.tokens):
+            count = min(room, len(span.tokens) - taken)
+            batch.append(span if count == len(span.tokens) else _piece(span, taken, count))
+            taken += count
+            room -= count
+            if room == 0:
+                yield batch
+                batch, room = [], max_rows
+    if batch:
+        yield batch
+
+
+def _piece(span: Span, first: int, count: int) -> Span:
+    after = len(span.tokens) - first - count
+    scored = min(count, max(0, span.scored - after))
+    return Span(span.start + first, span.tokens[first : first + count], span.pages, scored)
+
+
+def _scored_rows(spans: list[Span]) -> list[int]:
+    rows: list[int] = []
+    end = 0
+    for span in spans:
+        end += len(span.tokens)
+        rows += range(end - span.scored, end)
+    return rows
