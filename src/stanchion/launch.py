@@ -29,7 +29,22 @@ async def launch(config: EngineConfig, workers: WorkerGroup | None = None) -> En
         raise
 
 
+def _refuse_unbuilt(config: EngineConfig) -> None:
+    for name, built in (
+        ("quantization", (None,)),
+        ("tensor_parallel_size", (1,)),
+        ("pipeline_parallel_size", (1,)),
+        ("distributed_executor_backend", ("mp", "uni")),
+        ("device", ("auto", "cpu")),
+        ("backend", ("auto", "native")),
+    ):
+        if getattr(config, name) not in built:
+            flag = f"--{name.replace('_', '-')} {getattr(config, name)}"
+            raise StartupError(f"{flag} is not supported")
+
+
 async def _launch(config: EngineConfig, workers: WorkerGroup) -> Engine:
+    _refuse_unbuilt(config)
     cache_dir = config.download_dir
     folder = await asyncio.to_thread(hub.model_folder, config.model, config.revision, cache_dir)
     model = build_model(read_json(folder / "config.json"))

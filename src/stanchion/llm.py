@@ -30,9 +30,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Progress = bool | Callable[..., Any]
 
 # vLLM's arguments that cannot change a result here.
-IGNORED_ARGUMENTS = frozenset(
-    {"trust_remote_code", "gpu_memory_utilization", "enforce_eager", "disable_log_stats"}
-)
+IGNORED_ARGUMENTS = frozenset({"trust_remote_code", "disable_log_stats"})
 
 
 class LLM:

@@ -72,6 +72,15 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     enable_chunked_prefill: bool = True
     speculative_config: Mapping[str, Any] | None = None
+    quantization: str | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    distributed_executor_backend: str = "mp"
+    device: str = "auto"
+    backend: str = "auto"
+    gpu_memory_utilization: float = 0.92
+    enforce_eager: bool = False
+    compilation_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -82,6 +91,8 @@ class EngineConfig:
     def _check(self) -> None:
         for name, most in (
             ("threads", 1024),
+            ("tensor_parallel_size", 1024),
+            ("pipeline_parallel_size", 1024),
             ("max_model_len", 2**30),
             ("max_num_seqs", 2**20),
             ("max_num_batched_tokens", 2**30),
@@ -92,6 +103,10 @@ class EngineConfig:
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), 1, most)
         checks.integer("max_logprobs", self.max_logprobs, -1)
+        checks.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
+        if self.distributed_executor_backend not in ("mp", "uni", "ray"):
+            name = "distributed_executor_backend"
+            raise checks.refuse(name, "mp or ray", self.distributed_executor_backend)
         if self.dtype not in DTYPES:
             raise checks.refuse("dtype", f"one of {', '.join(DTYPES)}", self.dtype)
         if self.speculative_config is not None:

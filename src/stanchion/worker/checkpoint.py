@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
 from stanchion.folder import weight_files
+from stanchion.ops.formats import BFLOAT16
 from stanchion.types.errors import StartupError
 
 SLICE_BYTES = 4 << 20
@@ -20,7 +20,7 @@ SLICE_BYTES = 4 << 20
 FLOAT_TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BF16": BFLOAT16,
 }
 
 

@@ -2,18 +2,15 @@
 
 from functools import partial
 
+from stanchion.ops import host
 from stanchion.ops.backend import Tensors
 from stanchion.ops.census import Census
-from stanchion.ops.native import host
 from stanchion.ops.native.kernels import chosen_instruction_set, load_kernels
 from stanchion.ops.native.recorder import Recorder
 from stanchion.ops.native.weights import Weights
 from stanchion.ops.protocol import Model, hidden_states
 from stanchion.types.config import CacheShape, Device, FloatType
 from stanchion.types.step import Draw, Drawn, Span
-
-# Of the memory left after loading. A host runs other things too, which a GPU does not.
-CACHE_SHARE = 0.5
 
 # The default step is sized to take about this long on a context of this many tokens.
 STEP_SECONDS = 0.25
@@ -48,7 +45,7 @@ class NativeBackend:
             description=f"{self._threads} threads, {chosen_instruction_set()}",
             weight_bytes=self._weights.bytes,
             cache_bytes_per_token=census.cache_values_per_token * value_bytes,
-            cache_bytes=int(CACHE_SHARE * host.available_memory()),
+            cache_bytes=int(host.CACHE_SHARE * host.available_memory()),
             step_tokens=min(2048, max(32, step_tokens // 16 * 16)),
             balance_rows=round(core_flops / BYTES_PER_CORE),
         )
@@ -63,6 +60,7 @@ class NativeBackend:
         self._head_input = head_input.array
         self._logits = self._model.logits(head, head_input).array
         self._body, self._head = body.program, head.program
+        self.cache_memory = body.cache_memory
 
     def forward(self, spans: list[Span]) -> None:
         self._body.run(spans)

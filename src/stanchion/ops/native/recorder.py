@@ -37,6 +37,7 @@ class Recorder:
         self.program = kernels.Program(pool, max_rows)
         self._kernels, self._weights, self._max_rows = kernels, weights, max_rows
         self._cache, self._cache_type = cache, kernels.FloatType[cache_type]
+        self.cache_memory: list[NDArray[np.uint8]] = []
         self._activations, self._pages = Arena(), Arena()
         self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
         self._rotations = functools.cache(lambda rope: rotation_table(rope, cache.max_length))
@@ -68,7 +69,8 @@ class Recorder:
         cache = self._kernels.Cache(
             self._cache_type, shape.pages, shape.page_size, attention.kv_heads, size
         )
-        cache.place(self._pages.take(cache.bytes))
+        self.cache_memory.append(self._pages.take(cache.bytes))
+        cache.place(self.cache_memory[-1])
         out, rotations = self.buffer(attention.heads * size), self._rotations(attention.rope)
         self.program.attend(
             qkv.array, cache, attention.heads, attention.scale, rotations, out.array

@@ -7,6 +7,9 @@ from pathlib import Path
 
 ROOT = Path("/")
 
+# Of the memory left after loading. A host runs other things too, which a GPU does not.
+CACHE_SHARE = 0.5
+
 
 def available_memory(root: Path = ROOT) -> int:
     meminfo = _table(root / "proc/meminfo")

@@ -1,0 +1,32 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
+
+.PHONY: serve test lint simulate
+
+serve: .venv/installed
+	$(BIN)/stanchion serve $(MODEL) $(FLAGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(FLAGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+simulate: .venv/installed
+	$(BIN)/python -m tests.support.simulation --seeds 100000
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	touch $@
+
+.venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --editable '.[dev]'
+	touch .venv/installed $@

@@ -1,0 +1,76 @@
+import pytest
+
+from stanchion.core.recovery import RESTARTS_TO_GIVE_UP, Recovery
+from stanchion.types.errors import WorkerLostError
+from stanchion.types.step import NOT_FINITE, Drawn
+from tests.core.test_scheduler import add, make
+
+
+def answer(recovery, token=7):
+    step = recovery.next_step()
+    recovery.step_done([Drawn(token, 0.0, 1, [], [])] * len(step.draws))
+
+
+def started(*prompts):
+    scheduler = make()
+    recovery = Recovery(scheduler)
+    answer(recovery)
+    for prompt in prompts:
+        add(scheduler, prompt)
+    return scheduler, recovery
+
+
+def first_tokens(step):
+    return [span.tokens[0] for span in step.spans]
+
+
+def errors(scheduler):
+    return [update.sequence.tokens[0] for update in scheduler.take_updates() if update.error]
+
+
+def test_if_both_halves_of_a_failed_step_pass_nobody_is_blamed():
+    scheduler, recovery = started([1], [2], [3], [4])
+    recovery.next_step()
+    recovery.step_failed("out of memory")
+    for half in ([1, 2], [3, 4]):
+        assert first_tokens(recovery.next_step()) == half
+        recovery.step_done([Drawn(7, 0.0, 1, [], [])] * 2)
+    assert recovery.next_step() is None
+    assert not errors(scheduler) and not scheduler.running
+
+
+def test_a_suspect_is_blamed_after_two_more_crashes_alone_and_a_canary():
+    scheduler, recovery = started([1], [2])
+    for running in ([1, 2], [1], [1]):
+        assert not errors(scheduler)
+        assert first_tokens(recovery.next_step()) == running
+        recovery.worker_lost("segfault")
+        assert not errors(scheduler)
+        answer(recovery)  # the canary
+    assert errors(scheduler) == [1]
+    assert first_tokens(recovery.next_step()) == [2]
+
+
+def test_a_failed_canary_blames_the_worker_instead():
+    scheduler, recovery = started([1])
+    for _ in range(3):
+        recovery.next_step()
+        recovery.step_failed("device error")
+    with pytest.raises(WorkerLostError, match="not finite"):
+        answer(recovery, NOT_FINITE)
+    recovery.worker_lost("sick")
+    answer(recovery)
+    answer(recovery)
+    assert [update.finish_reason for update in scheduler.take_updates()][-1] == "length"
+
+
+def test_it_gives_up_only_when_restarts_fail_in_a_row():
+    _, recovery = started()
+    for _ in range(2):
+        for _ in range(RESTARTS_TO_GIVE_UP):  # the loss itself, then failed restarts
+            recovery.worker_lost("no start")
+        assert not recovery.has_given_up
+        answer(recovery)
+    for _ in range(RESTARTS_TO_GIVE_UP + 1):
+        recovery.worker_lost("no start")
+    assert recovery.has_given_up

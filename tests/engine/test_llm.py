@@ -1,0 +1,125 @@
+import asyncio
+import gc
+import shutil
+
+import psutil
+import pytest
+from safetensors.torch import load_file, save_file
+
+from stanchion import LLM, SamplingParams
+from tests.support.tiny import STORY, edit_json, largest_gap, reference_logprobs, token_ids
+
+GREEDY = SamplingParams(temperature=0, max_tokens=8)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    with LLM(tiny, dtype="float32", max_model_len=None, trust_remote_code=True) as running:
+        yield running
+
+
+def tokens(outputs):
+    return [choice.token_ids for output in outputs for choice in output.outputs]
+
+
+def test_outputs_come_in_order_for_every_form_of_prompt(llm, capsys):
+    (text,) = llm.generate(STORY, GREEDY)
+    assert "1/1" in capsys.readouterr().err
+    ids = text.prompt_token_ids
+    mixed = llm.generate(
+        [{"prompt_token_ids": ids}, "x", {"prompt": STORY}], GREEDY, use_tqdm=False
+    )
+    assert capsys.readouterr().err == ""
+    assert tokens(mixed)[0] == tokens(mixed)[2] == tokens([text])[0] != tokens(mixed)[1]
+    assert [output.prompt for output in mixed] == [None, "x", STORY]
+    assert mixed[0].num_cached_tokens >= 32
+    assert llm.generate([]) == []
+
+
+def test_logprobs_match_transformers(llm, tiny):
+    prompt = token_ids(20)
+    params = SamplingParams(max_tokens=5, seed=3, logprobs=2, prompt_logprobs=2, ignore_eos=True)
+    (output,) = llm.generate({"prompt_token_ids": prompt}, params)
+    (choice,) = output.outputs
+    ids = prompt + choice.token_ids
+    first, *positions = output.prompt_logprobs + choice.logprobs
+    assert first is None
+    for row, token, entries in zip(
+        reference_logprobs(tiny, ids[:-1]), ids[1:], positions, strict=True
+    ):
+        assert set(entries) == {token, *row.topk(2).indices.tolist()}
+        assert largest_gap([e.logprob for e in entries.values()], row[list(entries)]) < 1e-4
+        assert entries[token].rank == 1 + (row > row[token]).sum()
+    sampled = zip(choice.logprobs, choice.token_ids, strict=True)
+    assert choice.cumulative_logprob == sum(entries[token].logprob for entries, token in sampled)
+
+
+def test_chat_applies_the_template(llm):
+    talk = [{"role": "user", "content": "Hi"}]
+    (one,) = llm.chat(talk, GREEDY)
+    assert one.prompt == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert tokens(llm.chat([talk, talk], GREEDY)) == tokens([one]) * 2
+    assert llm.chat(talk, GREEDY, chat_template="{{ messages[0].content }}")[0].prompt == "Hi"
+
+
+def test_a_bad_argument_raises_and_the_engine_goes_on(llm):
+    with pytest.raises(ValueError, match="prompt 1: prompt is empty"):
+        llm.generate(["fine", ""])
+    with pytest.raises(ValueError, match="2 items for 1 prompts"):
+        llm.generate("fine", [GREEDY, GREEDY])
+    changed = GREEDY.clone()
+    changed.top_p = 7
+    with pytest.raises(ValueError, match="top_p"):
+        llm.generate("fine", changed)
+    with pytest.raises(TypeError, match="max_model_length"):
+        LLM("anything", max_model_length=5)
+    assert len(tokens(llm.generate("fine", GREEDY))[0]) == 8
+
+
+def test_it_works_inside_a_running_event_loop(llm):
+    async def cell():
+        return llm.generate("x", GREEDY)
+
+    assert tokens(asyncio.run(cell())) == tokens(llm.generate("x", GREEDY))
+
+
+def test_a_script_repeats_itself_and_its_worker_ends_with_the_object(tiny):
+    before, runs = psutil.Process().children(), []
+    for seed in (0, 0, 1):
+        runs.append(tokens(LLM(tiny, seed=seed).generate(["x", "x"])))
+        gc.collect()
+        assert psutil.Process().children() == before
+    assert runs[0] == runs[1] != runs[2] and runs[0][0] != runs[0][1]
+
+
+def test_generation_config_applies_only_without_parameters(llm, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (greedy,) = tokens(llm.generate("x", GREEDY))
+    edit_json(folder / "generation_config.json", top_k=1, eos_token_id=[2, greedy[3]])
+    with LLM(folder, dtype="float32") as configured:
+        assert tokens(configured.generate("x")) == [greedy[:4]]
+        assert tokens(configured.generate("x", SamplingParams())) != [greedy[:4]]
+
+
+def test_a_prompt_with_non_finite_logits_fails_alone(llm, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"][332] = float("nan")
+    save_file(tensors, folder / "model.safetensors")
+    prompts = [{"prompt_token_ids": [5] * 40 + [last]} for last in (332, 6)]
+    with LLM(folder, dtype="float32") as damaged:
+        bad, good = damaged.generate(prompts, GREEDY)
+    assert (bad.outputs[0].finish_reason, good.error) == ("error", None)
+    assert "not finite" in bad.error
+    assert tokens([good]) == tokens(llm.generate(prompts[1], GREEDY))
+
+
+def test_a_text_error_fails_alone(llm, monkeypatch):
+    tokenizer = llm._engine.text.tokenizer
+    spell = tokenizer.token_bytes
+    monkeypatch.setattr(
+        tokenizer, "token_bytes", lambda token: spell(token) if token != 9 else 1 / 0
+    )
+    bad, good = llm.generate(["x", "x"], [SamplingParams(allowed_token_ids=[t]) for t in (9, 8)])
+    assert "text failed" in bad.error
+    assert tokens([good]) == [[8] * 16]

@@ -1,0 +1,76 @@
+"""A server whose worker fails on cue: `python -m tests.support.faulty serve MODEL ...`.
+
+A run of one of the tokens below sets a fault off. So do files in the folder FAULT_CUES.
+"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from stanchion.worker import service
+from stanchion.worker.runner import Runner
+
+COMMAND = (sys.executable, "-m", "tests.support.faulty")
+SERVE = (*COMMAND, "serve")
+STALL_SECONDS = 3
+RAISE, CRASH, HANG, CRAWL = ([token] * 12 for token in (300, 301, 302, 303))
+
+
+def cue(name):
+    return Path(os.environ["FAULT_CUES"]) / name
+
+
+class FaultyRunner(Runner):
+    crawled = 0
+
+    @property
+    def progress(self):
+        return super().progress + self.crawled
+
+    def load(self):
+        if cue("broken").exists():
+            os._exit(3)
+        self.wait_while("loading")
+        self.is_sick = False
+        return super().load()
+
+    def wait_while(self, name):
+        while cue(name).exists():
+            self.crawl(0.02)
+
+    def crawl(self, seconds):
+        time.sleep(seconds)
+        self.crawled += 1
+
+    def execute(self, step):
+        def holds(run):
+            return any(span.tokens[: len(run)] == run for span in step.spans)
+
+        self.wait_while("paused")
+        if cue("sicken").exists():
+            cue("sicken").unlink()
+            self.is_sick = True
+        if cue("slow").exists():
+            self.crawl(0.01)
+        if holds(RAISE) or self.is_sick:
+            raise ZeroDivisionError("on cue")
+        if holds(CRASH):
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if holds(HANG):
+            time.sleep(3600)
+        if holds(CRAWL):
+            for _ in range(20):
+                self.crawl(STALL_SECONDS / 10)
+        return super().execute(step)
+
+
+if __name__ == "__main__" and sys.argv[1] == "worker":
+    service.main(FaultyRunner)
+elif __name__ == "__main__":
+    from stanchion.cli import main, serve
+    from stanchion.cluster.process import WorkerProcess
+
+    workers = WorkerProcess((*COMMAND, "worker"), STALL_SECONDS)
+    sys.exit(main.run(lambda: serve.main(sys.argv[2:], workers)))
