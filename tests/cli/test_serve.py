@@ -4,55 +4,8 @@ import subprocess
 
 import pytest
 
-from stanchion.cli.flags import parse_serve
-from stanchion.types.config import Speculation
-from stanchion.types.errors import StartupError
 from tests.support.server import SERVE, serve
 from tests.support.tiny import REAL_MODEL, edit_json
-
-
-def test_flags_take_vllms_spellings():
-    line = """--model=m --max_model_len 2K --kv-cache-memory-bytes=1.5g --no-enable-prefix-caching
-        --enable-chunked-prefill false --served-model-name a b"""
-    engine, server = parse_serve(line.split())
-    assert (engine.model, engine.max_model_len) == ("m", 2048)
-    assert engine.kv_cache_memory_bytes == 1_500_000_000
-    assert not engine.enable_prefix_caching and not engine.enable_chunked_prefill
-    assert (server.host, server.served_model_name) == ("127.0.0.1", ("a", "b"))
-
-
-@pytest.mark.parametrize(
-    "flags, wanted",
-    [
-        ('--speculative_config {"method":"ngram","num_speculative_tokens":2}', (2, 5, 5)),
-        (
-            '--speculative-config {"model":"[ngram]",'
-            '"num_speculative_tokens":2,"prompt_lookup_max":4}',
-            (2, 4, 4),
-        ),
-        (
-            "--speculative-model=[ngram] --num-speculative-tokens=5 --ngram-prompt-lookup-max=4",
-            (5, 1, 4),
-        ),
-    ],
-)
-def test_new_and_old_speculation_flags_keep_their_own_defaults(flags, wanted):
-    assert parse_serve(["m", *flags.split()])[0].speculation == Speculation(*wanted)
-
-
-@pytest.mark.parametrize(
-    "flags, message",
-    [
-        ("--block-size 0", "block.size"),
-        ("--max-num-seqs many", "max-num-seqs"),
-        ("--dtype int8", "dtype"),
-        ('--speculative-config {"method":"eagle","num_speculative_tokens":2}', "ngram"),
-        ("--speculative-model [ngram]", "num_speculative_tokens"),
-    ],
-)
-def test_a_bad_flag_is_named(flags, message):
-    with pytest.raises(StartupError, match=message):
-        parse_serve(["m", *flags.split()])
 
 
 def failure(*arguments):

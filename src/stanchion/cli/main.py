@@ -23,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("usage: stanchion COMMAND [flags]\n")
         print("\n".join(f"  {name:12}{summary}" for name, (_, summary) in COMMANDS.items()))
         return 0
+    if command.startswith("-"):  # as vLLM's image takes them: flags alone mean `serve`
+        command, rest = "serve", [command, *rest]
     return run(lambda: _dispatch(command, rest))
 
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import uvloop
 
-from stanchion.cli.flags import parse_serve
+from stanchion.cli.flags import SERVER_FLAGS
+from stanchion.cli.settings import Settings
 from stanchion.cluster.group import WorkerGroup
 from stanchion.launch import launch
 from stanchion.types.errors import StartupError
@@ -19,8 +20,19 @@ log = logging.getLogger(__name__)
 BACKLOG = 4096
 
 
+def read_settings(arguments: Sequence[str]) -> Settings:
+    return Settings.read("serve MODEL [flags]", SERVER_FLAGS, arguments)
+
+
 def main(arguments: Sequence[str], workers: WorkerGroup | None = None) -> int:
-    engine_config, config = parse_serve(arguments)
+    settings = read_settings(arguments)
+    engine_config, config = settings.engine, settings.server
+    if settings.values.get("dry_run"):
+        from stanchion.cli.dry_run import describe
+
+        print(describe(settings))
+        return 0
+    settings.log_notices()
     listener = _listen(config.host, config.port)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a download's threads would outlast an exception
 

@@ -1,0 +1,158 @@
+import dataclasses
+
+import pytest
+
+from stanchion.cli import flags
+from stanchion.cli.main import main
+from stanchion.cli.serve import read_settings
+from stanchion.server.config import ServerConfig
+from stanchion.types.config import EngineConfig, Speculation
+from stanchion.types.errors import StartupError
+
+
+def read(line):
+    return read_settings(line.split())
+
+
+def test_flags_take_vllms_spellings():
+    line = """--model=m --max_model_len 2K --kv-cache-memory-bytes=1.5g --no-enable-prefix-caching
+        --enable-chunked-prefill false --served-model-name a b"""
+    settings = read(line)
+    engine, server = settings.engine, settings.server
+    assert (engine.model, engine.max_model_len) == ("m", 2048)
+    assert engine.kv_cache_memory_bytes == 1_500_000_000
+    assert not engine.enable_prefix_caching and not engine.enable_chunked_prefill
+    assert (server.host, server.served_model_name) == ("127.0.0.1", ("a", "b"))
+
+
+@pytest.mark.parametrize(
+    "flags, wanted",
+    [
+        ('--speculative_config {"method":"ngram","num_speculative_tokens":2}', (2, 5, 5)),
+        (
+            '--speculative-config {"model":"[ngram]",'
+            '"num_speculative_tokens":2,"prompt_lookup_max":4}',
+            (2, 4, 4),
+        ),
+        (
+            "--speculative-model=[ngram] --num-speculative-tokens=5 --ngram-prompt-lookup-max=4",
+            (5, 1, 4),
+        ),
+    ],
+)
+def test_new_and_old_speculation_flags_keep_their_own_defaults(flags, wanted):
+    assert read(f"m {flags}").engine.speculation == Speculation(*wanted)
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--block-size 0", "block.size"),
+        ("--max-num-seqs many", "max-num-seqs"),
+        ("--dtype int8", "dtype"),
+        ('--speculative-config {"method":"eagle","num_speculative_tokens":2}', "ngram"),
+        ("--speculative-model [ngram]", "num_speculative_tokens"),
+        ("--max-modle-len 8", "did you mean --max-model-len"),
+        ("--max-num 8", "could be any of"),
+        ("--port", "--port needs one value"),
+        ("--shutdown-timeout nan", "shutdown-timeout must be a number"),
+        ("--kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported"),
+        ("--enable-lora", "merge the adapter"),
+        ("--hf-token hunter2", r"--hf-token \*\*\* is not"),
+        ("--tool-call-parser mistral", "one of hermes"),
+        ("other", "neither a flag nor"),
+    ],
+)
+def test_a_bad_flag_is_named(flags, message):
+    with pytest.raises(StartupError, match=message):
+        read(f"m {flags}")
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "--enable-chunked-prefill false",
+        "--enable_chunked_prefill=False",
+        "--no-enable-chunked-prefill",
+        "--disable-chunked-prefill",
+        "--enable-chunked 0",
+    ],
+)
+def test_a_switch_turns_off_in_every_spelling(spelling):
+    assert read(f"{spelling} m").engine.enable_chunked_prefill is False
+
+
+def test_a_switch_leaves_the_models_name_alone():
+    engine = read("--enforce-eager my_model -tp 2 -pp=3 -q awq --max-model-len -1").engine
+    assert (engine.model, engine.enforce_eager, engine.max_model_len) == ("my_model", True, None)
+    assert (engine.tensor_parallel_size, engine.pipeline_parallel_size) == (2, 3)
+    assert engine.quantization == "awq"
+
+
+def test_dotted_keys_build_a_json_flag():
+    line = "m --speculative_config.method ngram --speculative-config.num_speculative_tokens=2"
+    assert read(line).engine.speculative_config == {"method": "ngram", "num_speculative_tokens": 2}
+
+
+def test_flags_without_meaning_get_a_notice_each(monkeypatch):
+    monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "DUAL_CHUNK_FLASH_ATTN")
+    settings = read(
+        """m --trust-remote-code --max-log-len=100 --use-v2-block-manager --kv-cache-dtype auto
+        --disable-log-requests --gpu-memory-utilization=0.99"""
+    )
+    assert {fate.given for fate in settings.fates if fate.is_ignored} == {
+        "--trust-remote-code",
+        "--max-log-len 100",
+        "--use-v2-block-manager",
+        "--kv-cache-dtype auto",
+        "VLLM_ATTENTION_BACKEND",
+    }
+    assert settings.engine.gpu_memory_utilization == 0.99
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_what_the_command_line_leaves_out(tmp_path, encoding):
+    path = tmp_path / "config.yaml"
+    path.write_text(
+        "model: m\r\nport: 1\r\nmax_model_len: 2K\r\nrevision: 0123\r\ntokenizer:\r\n"
+        "enable-prefix-caching: no\r\nserved-model-name: [a, 1.10]\r\n"
+        "speculative-config: {method: ngram, num_speculative_tokens: 3}",
+        encoding,
+    )
+    settings = read(f"--port 2 --config {path}")
+    assert settings.server == ServerConfig(port=2, served_model_name=("a", "1.10"))
+    assert settings.engine == EngineConfig(
+        model="m",
+        max_model_len=2048,
+        revision="0123",
+        enable_prefix_caching=False,
+        speculative_config={"method": "ngram", "num_speculative_tokens": 3},
+    )
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [("prot: 1", "did you mean --port"), ("- a", "flag: value"), ("a: [", "not valid YAML")],
+)
+def test_a_bad_config_file_is_named(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(StartupError, match=f"bad.yaml.*{message}"):
+        read(f"m --config {tmp_path}/bad.yaml")
+
+
+def test_every_setting_has_a_flag_and_every_flag_a_setting():
+    groups = [*flags.ENGINE_FLAGS.values(), flags.SERVER_FLAGS]
+    keys = {flag.key for group in groups for flag in group} - {"config", "dry_run"}
+    fields = {f.name for config in (EngineConfig, ServerConfig) for f in dataclasses.fields(config)}
+    assert keys == fields - {"log_stats_interval"}
+
+
+def test_a_dry_run_reads_no_weights_and_shows_no_key(tiny, tmp_path, capsys):
+    for path in tiny.glob("*.json"):
+        (tmp_path / path.name).write_bytes(path.read_bytes())
+    line = f"--model={tmp_path} --api-key hunter2 --swap-space 4 --kv-cache-memory-bytes 1M"
+    assert main([*line.split(), "--dry-run"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "--swap-space 4 no effect" in shown and "hunter2" not in shown
+    # Two layers of keys and values, for two heads of 12, in two bytes each.
+    assert "192 bytes a token" in shown and f"{2**20 // 192 // 16 * 16:,} tokens" in shown
