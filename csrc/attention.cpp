@@ -15,17 +15,67 @@ struct Tile {
   int head;
   int first_row;
   int rows;
+  int window;
 
   int position() const { return span->start + first_row - span->first_row; }
-  int segments() const { return ceil_div(position() + rows, kSegment); }
+  int first_segment() const { return std::max(0, position() + 1 - window) / kSegment; }
+  int end_segment() const { return ceil_div(position() + rows, kSegment); }
+};
+
+// One query or key head, normalised, with its rotated pairs split into two halves.
+class HeadBuffer {
+ public:
+  HeadBuffer(int size, const Positions& positions)
+      : plain_(size - positions.width), half_(positions.width / 2),
+        interleaved_(positions.interleaved) {
+    thread_local Scratch scratch;
+    spare_ = scratch.floats(size + positions.width);
+  }
+
+  void read(const Heads& plain, const Heads& turned, int row, int head) {
+    plain_part_ = normalised(plain, row, head, spare_);
+    turned_part_ = normalised(turned, row, head, spare_ + plain_);
+    if (!interleaved_) return;
+    float* halves = spare_ + plain_ + 2 * half_;
+    for (int i = 0; i < 2 * half_; i++) halves[i % 2 * half_ + i / 2] = turned_part_[i];
+    turned_part_ = halves;
+  }
+
+  // Calls put(i, values, count) for each vector of the head.
+  template <class Put>
+  void rotate(const float* cosines, Put put) const {
+    for (int i = 0; i < plain_; i += kLanes) {
+      put(i, load_first(plain_part_ + i, plain_ - i), std::min(kLanes, plain_ - i));
+    }
+    for (int i = 0; i < half_; i += kLanes) {
+      const int n = std::min(kLanes, half_ - i);
+      const Vec a = load_first(turned_part_ + i, n), b = load_first(turned_part_ + half_ + i, n);
+      const Vec cos = load_first(cosines + i, n), sin = load_first(cosines + half_ + i, n);
+      put(plain_ + i, a * cos - b * sin, n);
+      put(plain_ + half_ + i, b * cos + a * sin, n);
+    }
+  }
+
+ private:
+  static const float* normalised(const Heads& heads, int row, int head, float* spare) {
+    if (!heads.norm.weight) return heads.at(row, head);
+    heads.norm.apply(heads.at(row, head), spare);
+    return spare;
+  }
+
+  const int plain_, half_;
+  const bool interleaved_;
+  float* spare_;
+  const float *plain_part_ = nullptr, *turned_part_ = nullptr;
 };
 
 template <class T>
 class Pass {
  public:
   Pass(const Attention& op, const Batch& batch)
-      : op_(op), batch_(batch), rows_(int(batch.tokens.size())), size_(op.cache.head_size),
-        group_(op.group()), stride_(Partial::floats(size_)) {}
+      : op_(op), batch_(batch), rows_(batch.rows()), size_(op.cache.value_size),
+        group_(op.heads / op.cache.kv_heads), stride_(Partial::floats(size_)),
+        rotation_stride_(round_up(rows_ * op.heads * op.cache.key_size, kLogicalLanes)) {}
 
   void run(Pool& pool, Scratch& scratch) {
     const std::vector<Tile> tiles = cut_tiles();
@@ -33,11 +83,13 @@ class Pass {
     const bool by_segment = int(tiles.size()) < 4 * pool.threads();
     std::vector<std::pair<int, int>> pieces;  // tile and segment
     std::vector<size_t> offsets;              // of each tile's partials
-    size_t floats = round_up(rows_ * op_.heads * size_, kLogicalLanes);
+    size_t floats = op_.positions.rotations_of(op_.positions.count - 1) * rotation_stride_;
     for (int t = 0; by_segment && t < int(tiles.size()); t++) {
-      for (int s = 0; s < tiles[t].segments(); s++) pieces.emplace_back(t, s);
       offsets.push_back(floats);
-      floats += tiles[t].segments() * partial_floats(tiles[t]);
+      for (int s = tiles[t].first_segment(); s < tiles[t].end_segment(); s++) {
+        pieces.emplace_back(t, s);
+        floats += partial_floats(tiles[t]);
+      }
     }
     queries_ = scratch.floats(floats);
     pool.run(ceil_div(rows_, kRowsPerStoreTask), [&](int task) { store_rows(task); });
@@ -47,7 +99,7 @@ class Pass {
       });
     }
     const auto stored = [&](int t, int s) {
-      return queries_ + offsets[t] + s * partial_floats(tiles[t]);
+      return queries_ + offsets[t] + (s - tiles[t].first_segment()) * partial_floats(tiles[t]);
     };
     pool.run(int(pieces.size()), [&](int piece) {
       const auto [t, s] = pieces[piece];
@@ -61,12 +113,13 @@ class Pass {
  private:
   // Head by head, so that spans with a common prefix find its keys in the processor's cache.
   std::vector<Tile> cut_tiles() const {
-    const int height = std::max(1, kTileQueries / group_);
+    const int height = std::max(1, kTileQueries / group_), chunk = op_.positions.chunk;
     std::vector<Tile> tiles;
     for (int head = 0; head < op_.cache.kv_heads; head++) {
       for (const Span& span : batch_.spans) {
-        for (int row = 0; row < span.rows; row += height) {
-          tiles.push_back({&span, head, span.first_row + row, std::min(height, span.rows - row)});
+        for (int row = 0; row < span.rows; row += tiles.back().rows) {
+          const int rows = std::min({height, span.rows - row, chunk - (span.start + row) % chunk});
+          tiles.push_back({&span, head, span.first_row + row, rows, op_.positions.window});
         }
       }
     }
@@ -75,23 +128,9 @@ class Pass {
 
   size_t partial_floats(const Tile& tile) const { return size_t(tile.rows) * group_ * stride_; }
 
-  // Rotated queries lie as [KV head][row][group], so that a tile's are consecutive.
+  // Rotated queries lie as [rotation][KV head][row][group], so that a tile's are consecutive.
   float* queries(int head, int row) const {
-    return queries_ + (size_t(head) * rows_ + row) * group_ * size_;
-  }
-
-  // Calls put(i, values, count) for each vector of the head, rotated to `position`.
-  template <class Put>
-  void rotate(const float* head, int position, Put put) const {
-    const int half = size_ / 2;
-    const float* cosines = op_.rotations + size_t(position) * size_;
-    for (int i = 0; i < half; i += kLanes) {
-      const int count = std::min(kLanes, half - i);
-      const Vec a = load_first(head + i, count), b = load_first(head + half + i, count);
-      const Vec cos = load_first(cosines + i, count), sin = load_first(cosines + half + i, count);
-      put(i, a * cos - b * sin, count);
-      put(half + i, b * cos + a * sin, count);
-    }
+    return queries_ + (size_t(head) * rows_ + row) * group_ * op_.cache.key_size;
   }
 
   void store_rows(int task) const {
@@ -104,41 +143,48 @@ class Pass {
 
   void store_row(const Span& span, int row) const {
     const Cache& cache = op_.cache;
+    const Positions& positions = op_.positions;
     const int position = span.start + row - span.first_row;
     const int page = span.pages[position / cache.page_size], slot = position % cache.page_size;
-    const float* from = op_.qkv + size_t(row) * (op_.heads + 2 * cache.kv_heads) * size_;
-    for (int head = 0; head < op_.heads; head++, from += size_) {
-      float* to = queries(head / group_, row) + head % group_ * size_;
-      rotate(from, position, [&](int i, Vec x, int n) { store_first(to + i, x * op_.scale, n); });
+    HeadBuffer buffer(cache.key_size, positions);
+    for (int head = 0; head < op_.heads; head++) {
+      buffer.read(op_.plain_queries, op_.turned_queries, row, head);
+      float* to = queries(head / group_, row) + head % group_ * cache.key_size;
+      for (int apart = 0; apart < positions.rotations_of(position); apart++, to += rotation_stride_) {
+        buffer.rotate(positions.rotation(position, apart), [&](int i, Vec x, int count) {
+          store_first(to + i, x * positions.scales[position], count);
+        });
+      }
     }
-    for (int head = 0; head < cache.kv_heads; head++, from += size_) {
-      T* to = cache.keys<T>(page, head) + slot;
-      rotate(from, position, [&](int i, Vec x, int count) {
+    for (int head = 0; head < cache.kv_heads; head++) {
+      buffer.read(op_.plain_keys, op_.turned_keys, row, head);
+      T* key = cache.keys<T>(page, head) + slot;
+      buffer.rotate(positions.rotation(position, 0), [&](int i, Vec x, int count) {
         T lanes[kLanes];
         store(lanes, x);
-        for (int j = 0; j < count; j++) to[size_t(i + j) * cache.page_size] = lanes[j];
+        for (int j = 0; j < count; j++) key[size_t(i + j) * cache.page_size] = lanes[j];
       });
-    }
-    for (int head = 0; head < cache.kv_heads; head++, from += size_) {
-      T* to = cache.values<T>(page, head) + slot * size_;
-      for (int i = 0; i < size_; i += kLanes) {
-        store_first(to + i, load_first(from + i, size_ - i), size_ - i);
+      T* value = cache.values<T>(page, head) + slot * size_;
+      for (int i = 0; i < size_ && !cache.values_in_keys; i += kLanes) {
+        store_first(value + i, load_first(op_.values.at(row, head) + i, size_ - i), size_ - i);
       }
     }
   }
 
   float* attend(const Tile& tile, int index, float* partials) const {
     constexpr int kQueries = Segment<T>::kQueries;
-    const Segment<T> segment(op_.cache, *tile.span, tile.head, index, tile.position() + tile.rows);
-    const int count = tile.rows * group_, first_visible = tile.position() + 1 - index * kSegment;
+    const Segment<T> segment(op_.cache, *tile.span, tile.head, index, tile.position() + tile.rows,
+                             op_.positions.chunk);
+    const int count = tile.rows * group_, first_end = tile.position() + 1 - index * kSegment;
     for (int first = 0; first < count; first += kQueries) {
-      int visible[kQueries];
+      Visible visible[kQueries];
       for (int q = 0; q < kQueries; q++) {
-        visible[q] = std::clamp(first_visible + (first + q) / group_, 0, kSegment);
+        const int end = first_end + (first + q) / group_;
+        visible[q] = {std::clamp(end - op_.positions.window, 0, kSegment), std::clamp(end, 0, kSegment)};
       }
+      const float* own = queries(tile.head, tile.first_row) + first * op_.cache.key_size;
       with_count<kQueries>(count - first, [&](auto n) {
-        segment.template attend<n()>(queries(tile.head, tile.first_row) + first * size_, visible,
-                                     partials + first * stride_);
+        segment.template attend<n()>(own, rotation_stride_, visible, partials + first * stride_);
       });
     }
     return partials;
@@ -152,7 +198,7 @@ class Pass {
     float* merged = scratch.floats(2 * partial_floats(tile));
     const int count = tile.rows * group_;
     for (int q = 0; q < count; q++) Partial(merged + q * stride_).clear(size_);
-    for (int segment = 0; segment < tile.segments(); segment++) {
+    for (int segment = tile.first_segment(); segment < tile.end_segment(); segment++) {
       float* next = partials_of(segment, merged + partial_floats(tile));
       for (int q = 0; q < count; q++) {
         Partial(merged + q * stride_).absorb(Partial(next + q * stride_), size_);
@@ -171,6 +217,7 @@ class Pass {
   const Attention& op_;
   const Batch& batch_;
   const int rows_, size_, group_, stride_;
+  const size_t rotation_stride_;
   float* queries_ = nullptr;
 };
 

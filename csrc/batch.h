@@ -15,6 +15,8 @@ struct Span {
 struct Batch {
   std::vector<Span> spans;
   std::vector<int> tokens;  // one per row
+
+  int rows() const { return int(tokens.size()); }
 };
 
 }  // namespace STANCHION_ISA

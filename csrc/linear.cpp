@@ -1,115 +1,112 @@
 #include "linear.h"
 
+#include "tiles.h"
+
 namespace STANCHION_ISA {
 namespace {
 
-// Rows of a tile: two totals each, and four registers left for weights and inputs.
-constexpr int kTileRows = kRegisters == 32 ? 12 : 6;
-// A tile's inputs are interleaved in blocks of this many, so one pointer reaches all its rows.
-constexpr int kBlock = 16;
 // How far ahead of a lone tile the weights are fetched.
 constexpr size_t kPrefetchBytes = 4096;
 
-// Splits rows into tiles of nearly equal height, since a thin last tile would waste registers.
-struct Tiling {
-  int rows, count;
-  explicit Tiling(int rows) : rows(rows), count(ceil_div(rows, kTileRows)) {}
-  int first(int tile) const { return tile * rows / count; }
-  int height(int tile) const { return first(tile + 1) - first(tile); }
+template <class Body>
+void with_tile(const Matrix& matrix, Body body) {
+  with_format(matrix.format, [&](auto format) {
+    if constexpr (is_integer(format())) {
+      if (matrix.round_inputs) return body(IntegerTile<format()>{});
+    }
+    body(FloatTile<format()>{});
+  });
+}
+
+// A product, cut into tiles of nearly equal height: a thin last tile would waste registers.
+struct Plan {
+  const Product* product;
+  int tiles;
+  size_t row_floats;
+  size_t offset;  // of its packed inputs in the scratch
+  int first_tile, first_panel;  // among all the job's
+
+  int first_row(int tile) const { return tile * product->rows / tiles; }
+  int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
+  size_t packed(int tile) const { return offset + first_row(tile) * row_floats; }
 };
 
-void interleave(const float* x, int height, int inputs, float* out) {
-  for (int block = 0; block < inputs; block += kBlock) {
-    for (int row = 0; row < height; row++) {
-      for (int k = block; k < block + kBlock; k += kLanes, out += kLanes) {
-        store(out, load_first(x + size_t(row) * inputs + k, inputs - k));
-      }
-    }
+template <class Tile>
+void pack_tile(const Plan& plan, int tile, float* scratch) {
+  const int first = plan.first_row(tile), height = plan.height(tile);
+  for (int row = 0; row < height; row++) {
+    Tile::pack(plan.product->x[first + row], plan.product->matrix->inputs, row, height,
+               scratch + plan.packed(tile));
   }
 }
 
-// Weights to fetch while a tile computes: `stride` more bytes for each input.
-struct Lookahead {
-  const char* address;
-  size_t stride;
-};
-
-template <class T, int Rows>
-void multiply(const float* x, const T* weights, int inputs, Lookahead ahead, Vec (*out)[2]) {
-  Vec left[Rows] = {}, right[Rows] = {};
-  for (int block = 0; block < inputs; block += kBlock, x += Rows * kBlock) {
-    const int count = std::min(kBlock, inputs - block);
-    _Pragma("GCC unroll 1") for (int k = 0; k < count; k++, weights += kPanelWidth) {
-      prefetch(ahead.address);
-      if (kPanelWidth * sizeof(T) > 64) prefetch(ahead.address + 64);
-      ahead.address += ahead.stride;
-      Vec left_weights, right_weights;
-      load_panel_row(weights, left_weights, right_weights);
-      STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
-        const Vec input = splat(x[row * kBlock + k]);
-        left[row] = fma(input, left_weights, left[row]);
-        right[row] = fma(input, right_weights, right[row]);
-      }
-    }
-  }
-  STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
-    out[row][0] = left[row], out[row][1] = right[row];
-  }
-}
-
-void finish(const Linear& op, int panel, int first_row, int height, const Vec (*products)[2]) {
-  const int outputs = op.matrix.outputs;
-  const int end = std::min(outputs, (panel + 1) * op.matrix.outputs_per_panel());
-  for (int column = panel * op.matrix.outputs_per_panel(), side = 0; column < end;
+void finish(const Product& product, int panel, int first_row, int height, const Vec (*sums)[2]) {
+  const Matrix& matrix = *product.matrix;
+  const int end = std::min(matrix.outputs, (panel + 1) * matrix.outputs_per_panel());
+  for (int column = panel * matrix.outputs_per_panel(), side = 0; column < end;
        column += kLanes, side++) {
-    const int count = outputs - column;
-    const auto biased = [&](Vec product, int stored_row) {
-      return op.bias ? product + load_first(op.bias + stored_row, count) : product;
+    const int count = matrix.outputs - column;
+    const auto biased = [&](Vec sum, int stored_row) {
+      return matrix.bias ? sum + load_first(matrix.bias + stored_row, count) : sum;
     };
     for (int row = 0; row < height; row++) {
-      const size_t at = size_t(first_row + row) * outputs + column;
-      Vec value = biased(products[row][side], column);
-      if (op.matrix.gated) value = silu(value) * biased(products[row][1], outputs + column);
-      if (op.residual) value += load_first(op.residual + at, count);
-      store_first(op.out + at, value, count);
+      Vec value = biased(sums[row][side], column);
+      if (matrix.gated) value = silu(value) * biased(sums[row][1], matrix.outputs + column);
+      if (product.residual.data) value += load_first(product.residual[first_row + row] + column, count);
+      store_first(product.out[first_row + row] + column, value, count);
     }
   }
 }
 
-template <class T>
-void run_panel(const Linear& op, const float* tiles, Tiling tiling, int panel) {
-  const int inputs = op.matrix.inputs;
-  const T* weights = static_cast<const T*>(op.matrix.data) + panel * op.matrix.panel_elements();
+template <class Tile>
+void run_panel(const Plan& plan, int index, const float* scratch) {
+  const Matrix& matrix = *plan.product->matrix;
+  const uint8_t* panel = matrix.panel(index);
   // Several tiles share out the fetch of the next panel, so memory works while they compute.
-  constexpr int kRowBytes = kPanelWidth * sizeof(T);
-  const size_t distance = tiling.count == 1 ? kPrefetchBytes : size_t(inputs) * kRowBytes;
-  Lookahead ahead{reinterpret_cast<const char*>(weights) + distance,
-                  size_t(ceil_div(kRowBytes, tiling.count))};
-  for (int tile = 0; tile < tiling.count; tile++, ahead.address += ahead.stride * inputs) {
-    const int first = tiling.first(tile), height = tiling.height(tile);
-    const float* x = tiles + size_t(first) * round_up(inputs, kBlock);
-    Vec products[kTileRows][2];
-    with_count<kTileRows>(height, [&](auto rows) {
-      multiply<T, rows()>(x, weights, inputs, ahead, products);
+  const size_t bytes = matrix.panel_bytes(), blocks = ceil_div(matrix.inputs, 32);
+  const size_t stride = (bytes - 1) / (blocks * plan.tiles) + 1;
+  Lookahead ahead{panel + (plan.tiles == 1 ? kPrefetchBytes : bytes), stride};
+  for (int tile = 0; tile < plan.tiles; tile++, ahead.address += stride * blocks) {
+    const int height = plan.height(tile);
+    Vec sums[Tile::kRows][2];
+    with_count<Tile::kRows>(height, [&](auto rows) {
+      Tile::template multiply<rows()>(scratch + plan.packed(tile), matrix, panel, ahead, sums);
     });
-    finish(op, panel, first, height, products);
+    finish(*plan.product, index, plan.first_row(tile), height, sums);
   }
 }
 
 }  // namespace
 
-void Linear::run(Pool& pool, Scratch& scratch, int rows) const {
-  if (rows == 0) return;
-  const Tiling tiling(rows);
-  const size_t padded = round_up(matrix.inputs, kBlock);
-  float* tiles = scratch.floats(rows * padded);
-  pool.run(tiling.count, [&](int tile) {
-    const size_t first = tiling.first(tile);
-    interleave(x + first * matrix.inputs, tiling.height(tile), matrix.inputs,
-               tiles + first * padded);
+void multiply(Pool& pool, Scratch& scratch, std::span<const Product> products) {
+  std::vector<Plan> plans;
+  size_t floats = 0;
+  int tiles = 0, panels = 0;
+  for (const Product& product : products) {
+    if (product.rows == 0 || product.matrix->outputs == 0) continue;
+    with_tile(*product.matrix, [&]<class Tile>(Tile) {
+      plans.push_back({&product, ceil_div(product.rows, Tile::kRows),
+                       Tile::floats_per_row(product.matrix->inputs), floats, tiles, panels});
+    });
+    floats += product.rows * plans.back().row_floats;
+    tiles += plans.back().tiles;
+    panels += product.matrix->panels();
+  }
+  float* packed = scratch.floats(floats);
+  const auto owner = [&](int task, int Plan::* first) -> const Plan& {
+    return std::ranges::upper_bound(plans, task, {}, first)[-1];
+  };
+  pool.run(tiles, [&](int task) {
+    const Plan& plan = owner(task, &Plan::first_tile);
+    with_tile(*plan.product->matrix, [&]<class Tile>(Tile) {
+      pack_tile<Tile>(plan, task - plan.first_tile, packed);
+    });
   });
-  with_type(matrix.type, [&]<class T>(T) {
-    pool.run(matrix.panels(), [&](int panel) { run_panel<T>(*this, tiles, tiling, panel); });
+  pool.run(panels, [&](int task) {
+    const Plan& plan = owner(task, &Plan::first_panel);
+    with_tile(*plan.product->matrix, [&]<class Tile>(Tile) {
+      run_panel<Tile>(plan, task - plan.first_panel, packed);
+    });
   });
 }
 

@@ -1,20 +1,32 @@
 #pragma once
 
+#include <span>
+
 #include "matrix.h"
 #include "scratch.h"
 
 namespace STANCHION_ISA {
 
-// out = x * matrix^T + bias, then silu(gate) * up if the matrix is gated, then + residual.
-// Each product is one chain of FMAs in input order, whatever the tile or thread.
-struct Linear {
-  Matrix matrix;
-  const float* bias;  // one per stored row, or null
-  const float* x;
-  const float* residual;  // or null
-  float* out;
+// Rows of a buffer: all of them in order, or those that `picks` names.
+template <class T>
+struct RowView {
+  T* data = nullptr;
+  size_t stride = 0;
+  const int* picks = nullptr;
 
-  void run(Pool& pool, Scratch& scratch, int rows) const;
+  T* operator[](int row) const { return data + (picks ? picks[row] : row) * stride; }
 };
+
+// out = x * matrix^T + bias, then silu(gate) * up if the matrix is gated, then + residual.
+struct Product {
+  const Matrix* matrix;
+  int rows;
+  RowView<const float> x;
+  RowView<float> out;
+  RowView<const float> residual = {};
+};
+
+// Computes independent products as one job, so that small ones still keep the threads level.
+void multiply(Pool& pool, Scratch& scratch, std::span<const Product> products);
 
 }  // namespace STANCHION_ISA

@@ -1,32 +1,77 @@
 #include "matrix.h"
 
 namespace STANCHION_ISA {
+namespace {
 
-void Matrix::write_rows(Pool& pool, int first, int count, const void* rows) const {
-  constexpr int kBlock = 128;  // inputs whose part of a panel stays in the first-level cache
-  with_type(type, [&]<class T>(T) {
-    pool.run(ceil_div(count, kPanelWidth), [&](int task) {
-      const int end_row = std::min(count, (task + 1) * kPanelWidth);
-      for (int block = 0; block < inputs; block += kBlock) {
-        const size_t end = std::min(inputs, block + kBlock);
-        for (int row = task * kPanelWidth; row < end_row; row++) {
-          const T* from = static_cast<const T*>(rows) + size_t(row) * inputs;
-          T* to = static_cast<T*>(data) + locate<T>(first + row);
-          for (size_t k = block; k < end; k++) to[k * kPanelWidth] = from[k];
+struct Place {
+  uint8_t* panel;
+  int side, lane;
+};
+
+Place locate(const Matrix& matrix, int row) {
+  const int output = row % matrix.outputs;
+  return {matrix.panel(output / matrix.outputs_per_panel()),
+          matrix.gated ? row / matrix.outputs : output / kLanes % 2, output % kLanes};
+}
+
+template <Format F>
+void write_header(uint8_t* start, Place place, float scale, uint8_t zero) {
+  const int slot = place.side * kLanes + place.lane;
+  if constexpr (F == Format::int4) store_as(start + slot * 2, to_float16(splat(scale))[0]);
+  else store_as(start + slot * 4, scale);
+  if (is_integer(F)) start[kPanelWidth * scale_bytes(F) + slot] = zero;
+}
+
+// Writes a row's weights for inputs [begin, end), which lie in one group.
+template <Format F>
+void write_weights(uint8_t* weights, Place place, const uint8_t* values, size_t begin, size_t end) {
+  for (size_t k = begin; k < end; k++) {
+    const size_t bit = Group<F>::bit(k, place.side, place.lane);
+    if constexpr (F == Format::int4) weights[bit / 8] |= (values[k] & 15) << bit % 8;
+    else std::memcpy(weights + bit / 8, values + k * bits_of(F) / 8, bits_of(F) / 8);
+  }
+}
+
+template <Format F>
+void write_some_rows(const Matrix& matrix, int first, const Slice& slice, int begin, int end) {
+  constexpr int kStretch = 128;  // inputs whose part of a panel stays in the first-level cache
+  constexpr size_t kValueBytes = ceil_div(bits_of(F), 8);
+  for (int group = 0; group < matrix.groups(); group++) {
+    const int base = group * matrix.group, size = std::min(matrix.group, matrix.inputs - base);
+    for (int k = 0; k < size; k += kStretch) {
+      for (int row = begin; row < end; row++) {
+        const Place place = locate(matrix, first + row);
+        uint8_t* start = place.panel + group * matrix.group_bytes();
+        if (!is_float(F) && k == 0) {
+          const size_t at = size_t(row) * matrix.groups() + group;
+          write_header<F>(start, place, slice.scales[at], slice.zeros[at]);
         }
+        const uint8_t* values = slice.values + (size_t(row) * matrix.inputs + base) * kValueBytes;
+        write_weights<F>(start + header_bytes(F), place, values, k, std::min(size, k + kStretch));
       }
+    }
+  }
+}
+
+}  // namespace
+
+void Matrix::write_rows(Pool& pool, int first, const Slice& slice) const {
+  with_format(format, [&](auto f) {
+    pool.run(ceil_div(slice.rows, kPanelWidth), [&](int task) {
+      const int begin = task * kPanelWidth;
+      write_some_rows<f()>(*this, first, slice, begin, std::min(slice.rows, begin + kPanelWidth));
     });
   });
 }
 
 void Matrix::read_row(int row, float* out) const {
-  with_type(type, [&]<class T>(T) {
-    const T* from = static_cast<const T*>(data) + locate<T>(row);
-    for (int k = 0; k < inputs; k += kLanes) {
-      T lanes[kLanes] = {};
-      const int count = std::min(kLanes, inputs - k);
-      for (int i = 0; i < count; i++) lanes[i] = from[size_t(k + i) * kPanelWidth];
-      store_first(out + k, load(lanes), count);
+  const Place place = locate(*this, row);
+  with_format(format, [&](auto f) {
+    for (int index = 0; index < groups(); index++) {
+      const Group<f()> weights(place.panel + index * group_bytes());
+      for (int k = 0; k < std::min(group, inputs - index * group); k++) {
+        *out++ = (place.side ? weights.decode(k, 1) : weights.decode(k, 0))[place.lane];
+      }
     }
   });
 }

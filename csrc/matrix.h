@@ -1,7 +1,8 @@
-// A weight matrix, rearranged for the matmul and kept in the type it was stored in.
+// A weight matrix, rearranged for the matmul and kept in the format it was stored in.
 //
 // Outputs are grouped into panels of two vectors. A panel holds, for each input in turn, the
 // weights of its outputs, so the matmul reads it front to back and each lane is one output.
+// In a quantised panel, each group of inputs comes after its scales and zeros.
 #pragma once
 
 #include "dispatch.h"
@@ -11,51 +12,116 @@
 namespace STANCHION_ISA {
 
 constexpr int kPanelWidth = 2 * kLanes;
+// Quantised rows are padded to this many inputs, and every group is a multiple of it.
+constexpr int kIntegerBlock = 32;
 
-// Where a weight lies among the kPanelWidth that a panel holds for one input. Two bfloat16s
-// share a word, so that a shift and a mask widen them.
-template <class T>
-constexpr int panel_slot(int side, int lane) {
-  return std::is_same_v<T, BFloat16> ? 2 * lane + side : side * kLanes + lane;
+enum class Format { float32, float16, bfloat16, fp8, int8, int4 };
+
+constexpr bool is_float(Format f) { return f < Format::fp8; }
+constexpr bool is_integer(Format f) { return f > Format::fp8; }
+constexpr int bits_of(Format f) {
+  return f == Format::float32 ? 32 : is_float(f) ? 16 : f == Format::int4 ? 4 : 8;
+}
+// Of one input's weights in a panel.
+constexpr int input_bytes(Format f) { return kPanelWidth * bits_of(f) / 8; }
+constexpr int scale_bytes(Format f) { return is_float(f) ? 0 : f == Format::int4 ? 2 : 4; }
+constexpr int header_bytes(Format f) { return kPanelWidth * (scale_bytes(f) + is_integer(f)); }
+
+template <class Body>
+STANCHION_INLINE void with_format(Format format, Body body) {
+  with_count<6>(int(format) + 1, [&](auto n) {
+    body(std::integral_constant<Format, Format(n() - 1)>{});
+  });
 }
 
-template <class T>
-STANCHION_INLINE void load_panel_row(const T* row, Vec& left, Vec& right) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    const Words pairs = load_as<Words>(row);
-    left = Vec(pairs << 16), right = Vec(pairs & 0xffff0000);
-  } else {
-    left = load(row), right = load(row + kLanes);
+// One group of a panel. Side 0 is the left vector and side 1 the right.
+//
+// Two bfloat16s share a word, so that a shift and a mask widen them. Integers lie four inputs to
+// a word, as dot-product instructions take them; int4 keeps the next four in the high nibbles.
+template <Format F>
+struct Group {
+  const uint8_t* weights;
+  Vec scales[2];
+  Ints zeros[2];
+
+  STANCHION_INLINE explicit Group(const uint8_t* start) : weights(start + header_bytes(F)) {
+    using Scale = std::conditional_t<F == Format::int4, Float16, float>;
+    if (is_float(F)) return;
+    STANCHION_UNROLL for (int side = 0; side < 2; side++) {
+      scales[side] = load(reinterpret_cast<const Scale*>(start) + side * kLanes);
+      if (F == Format::fp8) scales[side] *= 256;  // its bits are read as a float16's
+      const uint8_t* stored_zeros = start + kPanelWidth * sizeof(Scale) + side * kLanes;
+      if (is_integer(F)) zeros[side] = widen(load_as<Octets>(stored_zeros));
+    }
   }
-}
+
+  // Where input k's weight for a lane begins, in bits from `weights`.
+  static constexpr size_t bit(size_t k, int side, int lane) {
+    const int slot = F == Format::bfloat16 ? 2 * lane + side : side * kLanes + lane;
+    if (F == Format::int4) return (k / 8 * kPanelWidth + slot) * 32 + k % 4 * 8 + k % 8 / 4 * 4;
+    if (F == Format::int8) return (k / 4 * kPanelWidth + slot) * 32 + k % 4 * 8;
+    return (k * kPanelWidth + slot) * bits_of(F);
+  }
+
+  // The levels of inputs k to k + 3, one to a byte. k is a multiple of 4.
+  STANCHION_INLINE Words quad(size_t k, int side) const {
+    const Words words = load_as<Words>(weights + bit(k, side, 0) / 32 * 4);
+    return F == Format::int4 ? words >> k % 8 & 0x0f0f0f0f : words;
+  }
+
+  STANCHION_INLINE Vec decode(size_t k, int side) const {
+    const uint8_t* at = weights + k * input_bytes(F);
+    if constexpr (F == Format::float32) {
+      return load(reinterpret_cast<const float*>(at) + side * kLanes);
+    } else if constexpr (F == Format::float16) {
+      return load(reinterpret_cast<const Float16*>(at) + side * kLanes);
+    } else if constexpr (F == Format::bfloat16) {
+      return Vec(side ? load_as<Words>(at) & 0xffff0000 : load_as<Words>(at) << 16);
+    } else if constexpr (F == Format::fp8) {
+      // Adding the sign bit to itself moves it up one place, past float16's wider exponent.
+      const Halves shifted = widen_to_halves(load_as<Octets>(at + side * kLanes)) << 7;
+      return from_float16(shifted + (shifted & 0x4000)) * scales[side];
+    } else {
+      const Ints levels = Ints(quad(k / 4 * 4, side) >> k % 4 * 8 & 0xff);
+      return to_float(levels - zeros[side]) * scales[side];
+    }
+  }
+};
+
+// Rows as stanchion.ops.formats.Slice holds them.
+struct Slice {
+  int rows;
+  const uint8_t* values;
+  const float* scales;
+  const uint8_t* zeros;
+};
 
 struct Matrix {
-  FloatType type;
+  Format format;
   int outputs;
   int inputs;
   // A gated matrix has two weights per output: gates in a panel's left vector, and what they
   // multiply in its right.
   bool gated;
-  void* data = nullptr;  // bytes() long and zeroed, so that the last panel's spare lanes are 0
+  int group;          // inputs that share a scale; all of them in a float format
+  bool round_inputs;  // to 8 bits, for integer dot products
+  void* data = nullptr;         // bytes() long and zeroed, so that spare lanes and inputs are 0
+  const float* bias = nullptr;  // one per stored row, or null
 
   int outputs_per_panel() const { return gated ? kLanes : kPanelWidth; }
   int panels() const { return ceil_div(outputs, outputs_per_panel()); }
   int stored_rows() const { return gated ? 2 * outputs : outputs; }
-  size_t panel_elements() const { return size_t(inputs) * kPanelWidth; }
-  size_t bytes() const { return panels() * panel_elements() * size_of(type); }
-
-  // The index of a row's first weight; the others follow kPanelWidth apart. Rows are numbered
-  // as in a checkpoint, gates first.
-  template <class T>
-  size_t locate(int row) const {
-    const int output = row % outputs;
-    const int side = gated ? row / outputs : output / kLanes % 2;
-    return output / outputs_per_panel() * panel_elements() + panel_slot<T>(side, output % kLanes);
+  int groups() const { return ceil_div(inputs, group); }
+  size_t group_bytes() const { return header_bytes(format) + size_t(group) * input_bytes(format); }
+  size_t panel_bytes() const {
+    const size_t padded = is_float(format) ? inputs : round_up(inputs, kIntegerBlock);
+    return size_t(groups()) * header_bytes(format) + padded * input_bytes(format);
   }
+  size_t bytes() const { return panels() * panel_bytes(); }
+  uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + index * panel_bytes(); }
 
-  // Copies in `count` consecutive rows, each of `inputs` weights.
-  void write_rows(Pool& pool, int first, int count, const void* rows) const;
-
+  // Rows are numbered as in a checkpoint, gates first.
+  void write_rows(Pool& pool, int first, const Slice& slice) const;
   void read_row(int row, float* out) const;
 };
 

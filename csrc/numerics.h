@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <type_traits>
 
 #include "vec.h"
 
@@ -18,19 +19,26 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 // Combines the lanes in a fixed tree: each of the first half with its partner in the second.
-template <int Width, class Combine>
-STANCHION_INLINE float fold(const float* lanes, Combine combine) {
+template <int Width, class T, class Combine>
+STANCHION_INLINE T fold_lanes(const T* lanes, Combine combine) {
   if constexpr (Width == 2) {
     return combine(lanes[0], lanes[1]);
   } else {
-    typedef float Half __attribute__((vector_size(Width * 2)));
+    typedef T Half __attribute__((vector_size(Width * 2)));
     Half first, second;
     std::memcpy(&first, lanes, sizeof first);
     std::memcpy(&second, lanes + Width / 2, sizeof second);
-    float next[Width / 2];
+    T next[Width / 2];
     store_as(next, combine(first, second));
-    return fold<Width / 2>(next, combine);
+    return fold_lanes<Width / 2>(next, combine);
   }
+}
+
+template <class V, class Combine>
+STANCHION_INLINE auto fold(V vector, Combine combine) {
+  std::remove_cvref_t<decltype(vector[0])> lanes[kLanes];
+  store_as(lanes, vector);
+  return fold_lanes<kLanes>(lanes, combine);
 }
 
 // Sums term(i) for i = 0, kLanes, ... below `count`. Lanes at or past `count` must be zero.
@@ -46,9 +54,7 @@ STANCHION_INLINE float sum(int count, Term term) {
   STANCHION_UNROLL for (int half = kParts / 2; half > 0; half /= 2) {
     STANCHION_UNROLL for (int part = 0; part < half; part++) totals[part] += totals[part + half];
   }
-  float lanes[kLanes];
-  store(lanes, totals[0]);
-  return fold<kLanes>(lanes, [](auto a, auto b) { return a + b; });
+  return fold(totals[0], [](auto a, auto b) { return a + b; });
 }
 
 // The largest value that is not NaN, or minus infinity.
@@ -57,9 +63,7 @@ STANCHION_INLINE float maximum(const float* values, int count) {
   for (int i = 0; i < count; i += kLanes) {
     best = max(load_first(values + i, count - i, -kInfinity), best);
   }
-  float lanes[kLanes];
-  store(lanes, best);
-  return fold<kLanes>(lanes, [](auto a, auto b) { return a > b ? a : b; });
+  return fold(best, [](auto a, auto b) { return a > b ? a : b; });
 }
 
 // e^x for x <= 88, within 3 ulp. Exactly 0 below -87 and exactly 1 at 0; NaN passes through.

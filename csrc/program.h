@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "attention.h"
-#include "linear.h"
+#include "experts.h"
 
 namespace STANCHION_ISA {
 
@@ -22,9 +22,15 @@ class Program {
   int max_rows() const { return max_rows_; }
 
   void embed(const Matrix& table, float* out);
-  void norm(const float* x, const float* weight, int width, float epsilon, float* out);
-  void linear(const Linear& op);
-  void attend(const Attention& op, int positions);
+  void norm(const float* x, const Norm& norm, float* out);
+  void linear(const float* x, const Matrix& matrix, const float* residual, float* out);
+  // Matrix h reads the start of head h of `x`, whose heads are `head_size` wide.
+  void head_linear(const float* x, size_t head_size, const std::vector<Matrix>& heads, float* out);
+  void attend(const Attention& op);
+  void route(const float* logits, const Router& router, float* routes);
+  void expert_linear(const ExpertLinear& op);
+  void mix(const float* outputs, const float* routes, int chosen, int width, const float* residual,
+           float* out);
 
   void run(const Batch& batch);
 

@@ -14,24 +14,24 @@ constexpr int kSegment = 256;
 // A query's unnormalised result over some keys, as a view of floats.
 class Partial {
  public:
-  static int floats(int head_size) { return kLogicalLanes + round_up(head_size, kLogicalLanes); }
+  static int floats(int size) { return kLogicalLanes + round_up(size, kLogicalLanes); }
 
   explicit Partial(float* at) : at_(at) {}
   float& peak() const { return at_[0]; }   // the largest score
   float& total() const { return at_[1]; }  // the sum of exp(score - peak)
   float* mix() const { return at_ + kLogicalLanes; }  // the values, summed with those weights
 
-  void clear(int head_size) const {
-    for (int i = 0; i < floats(head_size); i += kLanes) store(at_ + i, Vec{});
+  void clear(int size) const {
+    for (int i = 0; i < floats(size); i += kLanes) store(at_ + i, Vec{});
     peak() = -kInfinity;
   }
 
-  void absorb(Partial next, int head_size) const {
+  void absorb(Partial next, int size) const {
     if (next.total() == 0) return;
     const bool rises = next.peak() > peak();
     const Vec decay = exp(splat(rises ? peak() - next.peak() : next.peak() - peak()));
     const Vec mine = rises ? decay : splat(1), theirs = rises ? splat(1) : decay;
-    for (int i = 0; i < head_size; i += kLanes) {
+    for (int i = 0; i < size; i += kLanes) {
       store(mix() + i, fma(load(next.mix() + i), theirs, load(mix() + i) * mine));
     }
     total() = next.total() * theirs[0] + total() * mine[0];
@@ -42,6 +42,11 @@ class Partial {
   float* at_;
 };
 
+// The keys of a segment that a query sees.
+struct Visible {
+  int begin, end;
+};
+
 // The keys and values that one KV head holds for one segment of a sequence.
 template <class T>
 class Segment {
@@ -49,58 +54,98 @@ class Segment {
   // Queries and vectors of a register tile, for both products.
   static constexpr int kQueries = 6, kVectors = kRegisters / 8;
 
-  Segment(const Cache& cache, const Span& span, int head, int index, int end_position)
-      : size_(cache.head_size), page_size_(cache.page_size) {
+  // For queries that lie in one chunk, the last of them just before `end_position`.
+  Segment(const Cache& cache, const Span& span, int head, int index, int end_position, int chunk)
+      : key_size_(cache.key_size), value_size_(cache.value_size), page_size_(cache.page_size) {
     const int first = index * kSegment, keys = std::min(kSegment, end_position - first);
     int page = first / page_size_, slot = first % page_size_;
+    int apart = (end_position - 1) / chunk - first / chunk, chunk_left = chunk - first % chunk;
     const size_t pages_ahead = ceil_div(kSegment, page_size_);
     for (int offset = 0; offset < keys; run_count_++) {
-      const int count = std::min({kLanes, page_size_ - slot, keys - offset});
+      const int count = std::min({kLanes, page_size_ - slot, keys - offset, chunk_left});
       const int later_page = span.pages[std::min(page + pages_ahead, span.pages.size() - 1)];
       runs_[run_count_] = {cache.keys<T>(span.pages[page], head) + slot,
-                           cache.values<T>(span.pages[page], head) + slot * size_,
-                           cache.keys<T>(later_page, head) + slot * size_, offset, count};
-      offset += count, slot += count;
+                           cache.values<T>(span.pages[page], head) + slot * value_size_,
+                           cache.keys<T>(later_page, head) + slot * key_size_,
+                           offset,
+                           count,
+                           std::min(apart, Positions::kRotations - 1)};
+      offset += count, slot += count, chunk_left -= count;
       if (slot == page_size_) page++, slot = 0;
+      if (chunk_left == 0) apart--, chunk_left = chunk;
     }
+    if (cache.values_in_keys) transpose_values();
   }
 
-  // Query q sees the segment's first visible[q] keys; `visible` does not decrease.
+  // A query's other rotations follow it `rotation_stride` apart. Neither bound of `visible`
+  // decreases from one query to the next.
   template <int Queries>
-  void attend(const float* queries, const int* visible, float* partials) const {
-    const int stride = Partial::floats(size_);
-    for (int q = 0; q < Queries; q++) Partial(partials + q * stride).clear(size_);
+  void attend(const float* queries, size_t rotation_stride, const Visible* visible,
+              float* partials) const {
+    const int stride = Partial::floats(value_size_);
+    for (int q = 0; q < Queries; q++) Partial(partials + q * stride).clear(value_size_);
     alignas(64) Scores scores[Queries];
-    for (int run = 0; run < run_count_ && runs_[run].offset < visible[Queries - 1];) {
-      const int vectors = std::min(kVectors, run_count_ - run);
-      with_count<kVectors>(vectors, [&](auto n) { score<Queries, n()>(queries, run, scores); });
+    const Run *run = runs_ + visible[0].begin / kLanes, *end = runs_ + run_count_;
+    while (run < end && run->offset < visible[Queries - 1].end) {
+      int vectors = std::min(kVectors, int(end - run));
+      while (run[vectors - 1].rotation != run->rotation) vectors--;
+      with_count<kVectors>(vectors, [&](auto n) {
+        score<Queries, n()>(queries + run->rotation * rotation_stride, run, scores);
+      });
       run += vectors;
     }
     for (int q = 0; q < Queries; q++) weigh(scores[q], visible[q], Partial(partials + q * stride));
-    // A hidden value is never loaded: it may be stale, and zero times NaN is NaN.
-    mix<Queries>(scores, 0, visible[0], partials);
-    for (int q = 1; q < Queries; q++) {
-      if (visible[q] > visible[0]) mix<1>(scores + q, visible[0], visible[q], partials + q * stride);
+    // A hidden value is never loaded: it may be stale, and zero times NaN is NaN. So the queries
+    // go together over the keys that all of them see, and alone before and after.
+    const int shared_begin = visible[Queries - 1].begin;
+    const int shared_end = std::max(shared_begin, visible[0].end);
+    for (int q = 0; q < Queries; q++) {
+      const int stop = std::min(shared_begin, visible[q].end);
+      mix<1>(scores + q, visible[q].begin, stop, partials + q * stride);
+    }
+    mix<Queries>(scores, shared_begin, shared_end, partials);
+    for (int q = 0; q < Queries; q++) {
+      mix<1>(scores + q, shared_end, visible[q].end, partials + q * stride);
     }
   }
 
  private:
   using Scores = float[kSegment + kLogicalLanes];
 
-  // Up to a vector of consecutive positions within one page.
+  // Up to a vector of consecutive positions within one page and one chunk.
   struct Run {
     const T* keys;
     const T* values;
     const T* later_keys;  // in the next segment, to prefetch
     int offset;
     int count;
+    int rotation;
   };
 
+  // Copies the start of each key to where `mix` can read it by position.
+  void transpose_values() {
+    thread_local Scratch scratch;
+    T* all = reinterpret_cast<T*>(scratch.floats(size_t(kSegment) * value_size_ + kLanes));
+    for (Run* run = runs_; run < runs_ + run_count_; run++) {
+      T* values = all + run->offset * value_size_;
+      run->values = values;
+      for (int column = 0; column < value_size_; column += kLanes) {
+        Vec square[kLanes];
+        STANCHION_UNROLL for (int i = 0; i < kLanes; i++) {
+          square[i] = load(run->keys + size_t(std::min(column + i, value_size_ - 1)) * page_size_);
+        }
+        transpose(square);
+        for (int key = 0; key < run->count; key++) {
+          store_first(values + key * value_size_ + column, square[key], value_size_ - column);
+        }
+      }
+    }
+  }
+
   template <int Queries, int Vectors>
-  void score(const float* queries, int first_run, Scores* scores) const {
-    const Run* runs = runs_ + first_run;
+  void score(const float* queries, const Run* runs, Scores* scores) const {
     Vec totals[Queries][Vectors] = {};
-    for (size_t i = 0, size = size_, stride = page_size_; i < size; i++) {
+    for (size_t i = 0, size = key_size_, stride = page_size_; i < size; i++) {
       Vec keys[Vectors];
       STANCHION_UNROLL for (int v = 0; v < Vectors; v++) keys[v] = load(runs[v].keys + i * stride);
       if (i * kLanes * sizeof(T) % 64 == 0) {
@@ -121,10 +166,11 @@ class Segment {
     }
   }
 
-  static void weigh(float* scores, int visible, Partial partial) {
-    if (visible == 0) return;
-    const int padded = round_up(visible, kLanes);
-    if (padded > visible) store(scores + visible, splat(-kInfinity));
+  static void weigh(float* scores, Visible visible, Partial partial) {
+    if (visible.begin >= visible.end) return;
+    const int padded = round_up(visible.end, kLanes);
+    std::fill_n(scores, visible.begin, -kInfinity);
+    if (padded > visible.end) store(scores + visible.end, splat(-kInfinity));
     const float peak = partial.peak() = maximum(scores, padded);
     partial.total() = sum(padded, [&](int i) {
       const Vec weights = exp(load(scores + i) - peak);
@@ -135,8 +181,8 @@ class Segment {
 
   template <int Queries>
   void mix(const Scores* weights, int begin, int end, float* partials) const {
-    for (int column = 0; column < size_; column += kVectors * kLanes) {
-      with_count<kVectors>(ceil_div(size_ - column, kLanes), [&](auto vectors) {
+    for (int column = 0; begin < end && column < value_size_; column += kVectors * kLanes) {
+      with_count<kVectors>(ceil_div(value_size_ - column, kLanes), [&](auto vectors) {
         mix_columns<Queries, vectors()>(weights, begin, end, column, partials);
       });
     }
@@ -144,7 +190,7 @@ class Segment {
 
   template <int Queries, int Vectors>
   void mix_columns(const Scores* weights, int begin, int end, int column, float* partials) const {
-    const int size = size_, stride = Partial::floats(size);
+    const int size = value_size_, stride = Partial::floats(size);
     float* out = Partial(partials).mix() + column;
     Vec totals[Queries][Vectors];
     STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
@@ -177,7 +223,7 @@ class Segment {
     }
   }
 
-  int size_, page_size_;
+  int key_size_, value_size_, page_size_;
   int run_count_ = 0;
   Run runs_[kSegment];
 };

@@ -6,9 +6,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(STANCHION_AVX512) || defined(STANCHION_AVX2)
 #include <immintrin.h>
+#elif defined(STANCHION_NEON)
+#include <arm_neon.h>
 #endif
 
 #define STANCHION_INLINE inline __attribute__((always_inline))
@@ -30,6 +33,7 @@ using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Octets = uint8_t __attribute__((vector_size(kLanes)));
 
 enum class Float16 : uint16_t {};
 enum class BFloat16 : uint16_t {};
@@ -56,6 +60,8 @@ STANCHION_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 STANCHION_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 STANCHION_INLINE bool any_greater(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 STANCHION_INLINE Words widen(Halves h) { return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(h))); }
+STANCHION_INLINE Ints widen(Octets o) { return Ints(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(o))); }
+STANCHION_INLINE Halves widen_to_halves(Octets o) { return Halves(_mm256_cvtepu8_epi16(__m128i(o))); }
 STANCHION_INLINE Vec from_float16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
 STANCHION_INLINE Halves to_float16(Vec x) {
   return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
@@ -66,10 +72,23 @@ STANCHION_INLINE Halves to_float16(Vec x) {
 STANCHION_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 STANCHION_INLINE bool any_greater(Vec a, Vec b) { return _mm256_movemask_ps(Vec(a > b)); }
 STANCHION_INLINE Words widen(Halves h) { return Words(_mm256_cvtepu16_epi32(__m128i(h))); }
+STANCHION_INLINE __m128i low_half(Octets o) { return _mm_cvtsi64_si128(int64_t(o)); }
+STANCHION_INLINE Ints widen(Octets o) { return Ints(_mm256_cvtepu8_epi32(low_half(o))); }
+STANCHION_INLINE Halves widen_to_halves(Octets o) { return Halves(_mm_cvtepu8_epi16(low_half(o))); }
 STANCHION_INLINE Vec from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 STANCHION_INLINE Halves to_float16(Vec x) {
   return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
+
+#elif defined(STANCHION_NEON)
+
+STANCHION_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+STANCHION_INLINE bool any_greater(Vec a, Vec b) { return vmaxvq_u32(vcgtq_f32(a, b)); }
+STANCHION_INLINE Words widen(Halves h) { return vmovl_u16(h); }
+STANCHION_INLINE Ints widen(Octets o) { return __builtin_convertvector(o, Ints); }
+STANCHION_INLINE Halves widen_to_halves(Octets o) { return __builtin_convertvector(o, Halves); }
+STANCHION_INLINE Vec from_float16(Halves h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
+STANCHION_INLINE Halves to_float16(Vec x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
 
 #else
 
@@ -84,6 +103,8 @@ STANCHION_INLINE bool any_greater(Vec a, Vec b) {
 }
 
 STANCHION_INLINE Words widen(Halves h) { return __builtin_convertvector(h, Words); }
+STANCHION_INLINE Ints widen(Octets o) { return __builtin_convertvector(o, Ints); }
+STANCHION_INLINE Halves widen_to_halves(Octets o) { return __builtin_convertvector(o, Halves); }
 
 STANCHION_INLINE Vec from_float16(Halves h) {
   const Words bits = widen(h), magnitude = (bits & 0x7fff) << 13;
@@ -132,6 +153,88 @@ STANCHION_INLINE void store_first(T* to, Vec x, int count) {
   store(lanes, x);
   for (int i = 0; i < count; i++) to[i] = lanes[i];
 }
+
+STANCHION_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
+
+// Alternates the lanes of a and b, from lane First of each.
+template <int First, int... Lane>
+STANCHION_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(First + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+
+STANCHION_INLINE void transpose(Vec (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  STANCHION_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+    STANCHION_UNROLL for (int i = 0; i < kLanes / 2; i++) {
+      next[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], lanes);
+      next[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
+    }
+    STANCHION_UNROLL for (int i = 0; i < kLanes; i++) rows[i] = next[i];
+  }
+}
+
+// The exact sum, in each lane, of up to 32 products (weight - zero) * input. Each call of `add`
+// brings four unsigned weights of `Bits` bits a lane, one to a byte, and four inputs in -127..127.
+// `minus_sum` is minus the sum of all the inputs.
+template <int Bits>
+class Dot {
+ public:
+#if defined(STANCHION_AVX512)
+  void start(Ints zeros, int32_t minus_sum) {
+    total_ = _mm512_madd_epi16(__m512i(zeros), _mm512_set1_epi32(minus_sum));
+  }
+  void add(Words weights, int32_t inputs) {
+    total_ = _mm512_dpbusd_epi32(total_, __m512i(weights), _mm512_set1_epi32(inputs));
+  }
+  Ints total(Ints, int32_t) const { return Ints(total_); }
+
+ private:
+  __m512i total_;
+#elif defined(STANCHION_AVX2)
+  void start(Ints, int32_t) { total_ = _mm256_setzero_si256(); }
+  void add(Words weights, int32_t inputs) {
+    const __m256i x = _mm256_set1_epi32(inputs);
+    if constexpr (Bits == 4) {  // all 16 products of a half-lane fit in 16 bits
+      total_ = _mm256_add_epi16(total_, _mm256_maddubs_epi16(__m256i(weights), x));
+    } else {  // centred, so that a pair of products cannot saturate
+      const __m256i w = __m256i(weights ^ 0x80808080);
+      const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
+      total_ = _mm256_add_epi32(total_, add_pairs(pairs));
+    }
+  }
+  Ints total(Ints zeros, int32_t minus_sum) const {
+    const Ints centred = Bits == 4 ? zeros : (zeros - 128) & 0xffff;
+    return Ints(Bits == 4 ? add_pairs(total_) : total_) +
+           Ints(_mm256_madd_epi16(__m256i(centred), _mm256_set1_epi32(minus_sum)));
+  }
+
+ private:
+  static __m256i add_pairs(__m256i x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
+  __m256i total_;
+#else
+  void start(Ints zeros, int32_t minus_sum) { total_ = (zeros - kCentre) * minus_sum; }
+  void add(Words weights, int32_t inputs) {
+    const Words centred = weights ^ kCentre * 0x01010101u;
+#if defined(STANCHION_NEON)
+    total_ = vdotq_s32(total_, int8x16_t(centred), int8x16_t(vdupq_n_s32(inputs)));
+#else
+    STANCHION_UNROLL for (int shift = 24; shift >= 0; shift -= 8) {
+      total_ += (Ints(centred << shift) >> 24) * (int32_t(uint32_t(inputs) << shift) >> 24);
+    }
+#endif
+  }
+  Ints total(Ints, int32_t) const { return total_; }
+
+ private:
+  static constexpr int kCentre = Bits == 8 ? 128 : 0;  // makes the weights signed bytes
+  Ints total_;
+#endif
+};
 
 // Asks for a line in the second-level cache. The address need not be valid.
 STANCHION_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "quant*.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -11,7 +11,7 @@ from stanchion.engine.engine import Engine
 from stanchion.engine.model import ModelText
 from stanchion.folder import read_json
 from stanchion.models import build_model
-from stanchion.types.config import DTYPES, EngineConfig, WorkerConfig
+from stanchion.types.config import EngineConfig, WorkerConfig
 from stanchion.types.errors import StartupError, WorkerLostError
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,9 @@ async def launch(config: EngineConfig, workers: WorkerGroup | None = None) -> En
 
 def _refuse_unbuilt(config: EngineConfig) -> None:
     for name, built in (
-        ("quantization", (None,)),
         ("tensor_parallel_size", (1,)),
         ("pipeline_parallel_size", (1,)),
         ("distributed_executor_backend", ("mp", "uni")),
-        ("device", ("auto", "cpu")),
-        ("backend", ("auto", "native")),
     ):
         if getattr(config, name) not in built:
             flag = f"--{name.replace('_', '-')} {getattr(config, name)}"
@@ -47,7 +44,10 @@ async def _launch(config: EngineConfig, workers: WorkerGroup) -> Engine:
     _refuse_unbuilt(config)
     cache_dir = config.download_dir
     folder = await asyncio.to_thread(hub.model_folder, config.model, config.revision, cache_dir)
-    model = build_model(read_json(folder / "config.json"))
+    values = read_json(folder / "config.json")
+    model = build_model(values)
+    if "dual_chunk_attention_config" in values:
+        log.info("Dual Chunk Attention is on, and dense: any sparse attention config is ignored")
     length = sizing.wanted_length(config, model.max_length)
 
     def load_text() -> ModelText:
@@ -57,7 +57,16 @@ async def _launch(config: EngineConfig, workers: WorkerGroup) -> Engine:
             tokenizer = hub.tokenizer_folder(name, config.tokenizer_revision, cache_dir)
         return ModelText.load(config, folder, tokenizer)
 
-    worker_config = WorkerConfig(str(folder), DTYPES[config.dtype], config.threads)
+    worker_config = WorkerConfig(
+        folder=str(folder),
+        dtype=config.dtype,
+        threads=config.threads,
+        quantization=config.quantization,
+        backend=config.backend,
+        device=config.device,
+        memory_share=config.gpu_memory_utilization,
+        graph_sizes=config.graph_sizes,
+    )
     try:
         async with asyncio.TaskGroup() as tasks:
             loading = tasks.create_task(supervisor.load(workers, worker_config))

@@ -19,6 +19,11 @@ def test_the_pool_follows_the_flags_and_bounds_the_context(settings, shape):
     assert plan_cache(EngineConfig(model="m", **settings), 1000, DEVICE) == shape
 
 
+def test_the_models_limit_can_be_lifted(monkeypatch):
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    assert wanted_length(EngineConfig(model="m", max_model_len=2000), 1024) == 2000
+
+
 def test_a_context_that_was_asked_for_is_never_cut_silently():
     config = EngineConfig(model="m", max_model_len=2000)
     with pytest.raises(StartupError, match=r"room for 1600 tokens.*bytes to 200000"):

@@ -14,12 +14,12 @@ def rounded(values, kind):
 
 
 def make_matrix(kernels, pool, stored, gated=False):
-    kind = kernels.FloatType[str(stored.dtype).removeprefix("torch.")]
-    matrix = kernels.Matrix(kind, len(stored) // (1 + gated), stored.shape[1], gated)
+    kind = kernels.Format[str(stored.dtype).removeprefix("torch.")]
+    matrix = kernels.Matrix(kind, len(stored) // (1 + gated), stored.shape[1], gated, 0, False)
     matrix.place(np.zeros(matrix.bytes, np.uint8))
-    rows = stored.view(torch.uint8).numpy()
-    matrix.write_rows(pool, 0, rows[:1])
-    matrix.write_rows(pool, 1, rows[1:])
+    rows, no_groups = stored.view(torch.uint8).numpy(), (np.float32([[]]), np.uint8([[]]))
+    matrix.write_rows(pool, 0, rows[:1], *no_groups)
+    matrix.write_rows(pool, 1, rows[1:], *no_groups)
     return matrix
 
 
@@ -37,7 +37,9 @@ def test_linear_is_right_and_a_rows_bits_do_not_depend_on_the_others(
     )
     out = np.empty_like(residual)
     program = kernels.Program(pool, 30)
-    program.linear(x, make_matrix(kernels, pool, stored, gated), bias, residual, out)
+    matrix = make_matrix(kernels, pool, stored, gated)
+    matrix.set_bias(bias)
+    program.linear(x, matrix, residual, out)
     program.run_rows(30)
     wanted = x.astype(float) @ stored.double().numpy().T + bias
     if gated:
@@ -65,14 +67,18 @@ def test_every_16_bit_value_widens_exactly(kernels, kind):
 def attention_program(kernels, kind, heads, kv_heads, size, rows, page_size=16):
     """Attention that rotates nothing, over a cache that starts full of NaN."""
     pages = -(-rows // page_size)
-    cache = kernels.Cache(kernels.FloatType[kind], pages, page_size, kv_heads, size)
+    cache = kernels.Cache(kernels.FloatType[kind], pages, page_size, kv_heads, size, size, False)
     cache.place(np.full(cache.bytes, 0xFF, np.uint8))
     qkv = np.zeros((rows, heads + 2 * kv_heads, size), np.float32)
     out = np.empty((rows, heads, size), np.float32)
     rotations = np.zeros((rows, 2, size // 2), np.float32)
     rotations[:, 0] = 1
     program = kernels.Program(kernels.Pool(2), rows)
-    program.attend(qkv, cache, heads, size**-0.5, rotations, out)
+    scales = np.full(rows, size**-0.5, np.float32)
+    positions = kernels.Positions(rotations, scales, False, rows, rows)
+    program.attend(
+        qkv.reshape(rows, -1), cache, positions, heads, None, None, out.reshape(rows, -1)
+    )
     return program, qkv, out, list(reversed(range(pages)))
 
 

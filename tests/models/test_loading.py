@@ -1,13 +1,13 @@
+import json
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from stanchion.types.errors import StartupError
 from stanchion.worker import checkpoint
 from tests.support.offline import Offline
-from tests.support.tiny import edit_json, largest_gap, reference_scores, token_ids
+from tests.support.tiny import edit_json, edit_tensors, largest_gap, reference_scores, token_ids
 
 IDS = token_ids(100)
 NORM = "model.norm.weight"
@@ -17,13 +17,6 @@ KEYS = "model.layers.1.self_attn.k_proj.weight"
 @pytest.fixture
 def folder(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-def edit_tensors(folder, change):
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    change(tensors)
-    save_file(tensors, path, {"format": "pt"})
 
 
 @pytest.mark.parametrize(
@@ -85,7 +78,7 @@ def test_both_spellings_of_rope_give_the_same_bits(family, tmp_path):
 
 def test_slices_and_mixed_types_change_no_bit(tiny, folder, monkeypatch):
     wanted = Offline(tiny).scores(IDS)
-    monkeypatch.setattr(checkpoint, "SLICE_BYTES", 1000)
+    monkeypatch.setattr(checkpoint, "SLICE_VALUES", 500)
     edit_tensors(folder, lambda t: t.update({KEYS: t[KEYS].float()}))
     assert Offline(folder).scores(IDS) == wanted
 
@@ -97,3 +90,64 @@ def test_a_stored_head_overrules_tying_only_if_it_differs(folder):
     copy = lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()})  # noqa: E731
     edit_tensors(folder, copy)
     assert Offline(folder).device.weight_bytes < untied.device.weight_bytes
+
+
+def test_the_prediction_layer_is_skipped_but_no_layer_past_it(family, tmp_path):
+    original, _ = family("deepseek-v3")
+    folder = shutil.copytree(original, tmp_path / "model")
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    edit_tensors(folder, lambda t: t.update({"model.layers.2.eh_proj.weight": torch.ones(1)}))
+    assert Offline(folder).scores(IDS) == Offline(original).scores(IDS)
+    edit_tensors(folder, lambda t: t.update({"model.layers.3.eh_proj.weight": torch.ones(1)}))
+    with pytest.raises(StartupError, match=r"lacks: model\.layers\.3"):
+        Offline(folder)
+
+
+def test_experts_that_are_not_chosen_are_not_read(family, tmp_path):
+    def shun(tensors):
+        tensors["model.layers.1.mlp.gate.e_score_correction_bias"][5] = -100
+
+    def spoil(tensors):
+        tensors["model.layers.1.mlp.experts.5.up_proj.weight"][:] = float("nan")
+
+    folder = shutil.copytree(family("deepseek-v3")[0], tmp_path / "model")
+    edit_tensors(folder, shun)
+    wanted = Offline(folder).scores(IDS)
+    edit_tensors(folder, spoil)
+    assert Offline(folder).scores(IDS) == wanted
+
+
+@pytest.mark.parametrize(
+    "name, changes, message",
+    [
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek-v3", {"n_group": 5}, "n_group"),
+        ("deepseek-v2", {"topk_method": "noaux_tc"}, "topk_method"),
+        ("qwen3-moe", {"num_experts_per_tok": 8}, "num_experts_per_tok"),
+        ("qwen2", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ("dual-chunk", {"dual_chunk_attention_config": {"chunk_size": 8}}, "local_size"),
+    ],
+)
+def test_an_unsupported_variant_is_refused_by_name(family, tmp_path, name, changes, message):
+    folder = shutil.copytree(family(name)[0], tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(StartupError, match=message):
+        Offline(folder)
+
+
+def test_the_config_keys_of_transformers_4_give_the_same_bits(family, tmp_path):
+    for name in ("deepseek-v3", "qwen3-moe"):
+        new, _ = family(name)
+        old = shutil.copytree(new, tmp_path / name)
+        config = json.loads((new / "config.json").read_text())
+        rope = config["rope_parameters"]
+        rope["type"] = rope.pop("rope_type")
+        edit_json(
+            old / "config.json",
+            rope_parameters=None,
+            rope_theta=rope.pop("rope_theta"),
+            rope_scaling=rope if rope["type"] == "yarn" else None,
+            num_local_experts=None,
+            num_experts=config.get("num_local_experts", config.get("num_experts")),
+        )
+        assert Offline(old).scores(IDS) == Offline(new).scores(IDS)

@@ -36,12 +36,12 @@ def make_requests():
             prompt_length=len(prompt),
         )
         # Few tokens make a random model repeat itself, so that drafts are accepted.
-        narrow = (OnlyTokens([5, 6, 7]), BadWords([[5, 6, 7]]), MinTokens(90, [7]))
+        narrow = (OnlyTokens([5, 6, 7]), BadWords([[5, 6, 7]]), MinTokens(160, [7]))
         requests.append(
             Request(
                 prompt,
                 sampler,
-                max_tokens=120,
+                max_tokens=170,
                 stop_tokens=frozenset([7]),
                 constraints=narrow if seed % 2 else narrow[2:],
                 top_logprobs=2,

@@ -15,9 +15,18 @@ MAX_LENGTH = 704
 
 
 class Offline:
-    def __init__(self, folder, dtype="float16", threads=2, page_size=16, tokens=8192, **steps):
+    def __init__(
+        self,
+        folder,
+        dtype="float16",
+        threads=2,
+        page_size=16,
+        tokens=8192,
+        quantization=None,
+        **steps,
+    ):
         cache = CacheShape(-(-tokens // page_size), page_size, min(tokens, MAX_LENGTH))
-        self.runner = Runner(WorkerConfig(str(folder), dtype, threads))
+        self.runner = Runner(WorkerConfig(str(folder), dtype, threads, quantization))
         self.device = self.runner.load()
         self.runner.allocate(cache)
         defaults = {"max_sequences": 64, "step_tokens": 4096, "balance_rows": 200}

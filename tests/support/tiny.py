@@ -6,6 +6,7 @@ import random
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -73,6 +74,13 @@ def edit_json(path, **changes):
     """A value of None removes its key."""
     values = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in values.items() if value is not None}))
+
+
+def edit_tensors(folder, change):
+    (path,) = folder.glob("*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, {"format": "pt"})
 
 
 @torch.no_grad()

@@ -1,18 +1,24 @@
 """Sizes the cache and the steps from the settings, the model and the device."""
 
 import logging
+import os
 
 from stanchion.types.config import CacheShape, Device, EngineConfig, SchedulerConfig
 from stanchion.types.errors import StartupError
 
 log = logging.getLogger(__name__)
 
+ALLOW_LONG = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
+
 
 def wanted_length(config: EngineConfig, model_length: int) -> int:
     if config.max_model_len is not None and config.max_model_len > model_length:
-        raise StartupError(
+        excess = (
             f"--max-model-len {config.max_model_len} is above the model's limit of {model_length}"
         )
+        if os.environ.get(ALLOW_LONG, "").strip().lower() not in ("1", "true"):
+            raise StartupError(f"{excess}; set {ALLOW_LONG}=1 to go past it")
+        log.warning("%s, so long replies may be poor", excess)
     return config.max_model_len or model_length
 
 

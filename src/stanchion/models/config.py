@@ -12,6 +12,7 @@ T = TypeVar("T")
 class ModelConfig:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = {key: value for key, value in values.items() if value is not None}
+        self._nulls = values.keys() - self._values.keys()
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -29,6 +30,12 @@ class ModelConfig:
 
     def size(self, key: str, default: int | None = None) -> int:
         return self._positive(key, self.get(key, int, default))
+
+    def optional_size(self, key: str, default: int | None = None) -> int | None:
+        """For keys in which null means none, and not the default."""
+        if key in self._nulls or (key not in self and default is None):
+            return None
+        return self.size(key, default)
 
     def number(self, key: str, default: float | None = None) -> float:
         return self._positive(key, self.get(key, float, default))

@@ -32,7 +32,12 @@ class RopeConfig:
             return max(self._declared, int(self._trained * self._factor))
         return self._declared
 
-    def rope(self, width: int) -> Rope:
+    @property
+    def score_gain(self) -> float:
+        """What DeepSeek multiplies attention scores by under YaRN."""
+        return self._gain(self._values.get("mscale_all_dim", float, 0.0)) ** 2
+
+    def rope(self, width: int, interleaved: bool = False) -> Rope:
         if width % 2:
             raise StartupError(f"config.json: a head of odd size {width} cannot be rotated")
         plain = [self._theta ** (-2 * pair / width) for pair in range(width // 2)]
@@ -45,7 +50,8 @@ class RopeConfig:
             slowed = [1.0] * len(plain)
         pairs = zip(plain, slowed, strict=True)
         frequencies = tuple(f * (1 - share) + f / self._factor * share for f, share in pairs)
-        return Rope(frequencies, self._yarn_magnitude() if self.kind == "yarn" else 1.0)
+        magnitude = self._yarn_magnitude() if self.kind == "yarn" else 1.0
+        return Rope(frequencies, magnitude, interleaved)
 
     def _llama3_ramp(self, frequencies: list[float]) -> list[float]:
         few, many = self._values.number("low_freq_factor"), self._values.number("high_freq_factor")

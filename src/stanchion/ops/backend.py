@@ -1,22 +1,35 @@
 """What the worker asks of a back end, and what it gives one to load from."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stanchion.ops.formats import Format, Slice
+from stanchion.ops.protocol import Linear, Norm
 from stanchion.types.config import CacheShape, Device
 from stanchion.types.step import Draw, Drawn, Span
 
+Vector = NDArray[np.float32]
 
-class Tensors(Protocol):
-    def dtype(self, name: str) -> np.dtype[Any]: ...
 
-    def read(self, name: str) -> NDArray[Any]: ...
+class WeightSource(Protocol):
+    """A checkpoint in the internal formats. It may hold biases that the model does not ask for."""
 
-    def read_slices(self, name: str) -> Iterator[NDArray[Any]]:
-        """A matrix as consecutive blocks of rows, so that loading never holds it twice."""
+    def format(self, linear: Linear) -> Format:
+        """The same whichever rows of its modules the linear takes."""
+
+    def slices(self, linear: Linear) -> Iterator[Slice]:
+        """Its stored rows in order, a few at a time, so that loading never holds them twice."""
+
+    def bias(self, linear: Linear) -> Vector | None:
+        """One for each stored row."""
+
+    def norm(self, norm: Norm) -> tuple[Vector, Vector | None]:
+        """The weight, and a bias to add after it."""
+
+    def vector(self, name: str) -> Vector: ...
 
 
 class Backend(Protocol):
@@ -27,7 +40,7 @@ class Backend(Protocol):
     def progress(self) -> int:
         """Changes while work goes on. Another thread may read it."""
 
-    def load(self, tensors: Tensors) -> Device: ...
+    def load(self, source: WeightSource) -> Device: ...
 
     def allocate(self, cache: CacheShape) -> None: ...
 

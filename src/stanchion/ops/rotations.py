@@ -1,9 +1,9 @@
-"""RoPE tables, made once in float64 so that every back end rotates by the same numbers."""
+"""Tables by position, made once in float64 so that every back end uses the same numbers."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.ops.protocol import Rope
+from stanchion.ops.protocol import DualChunk, Rope
 
 BLOCK = 8192  # positions at a time, which bounds the float64 temporaries
 
@@ -16,3 +16,20 @@ def rotation_table(rope: Rope, positions: int) -> NDArray[np.float32]:
         table[first : first + BLOCK, 0] = np.cos(angles) * rope.magnitude
         table[first : first + BLOCK, 1] = np.sin(angles) * rope.magnitude
     return table
+
+
+def rotated_positions(dual_chunk: DualChunk | None, max_length: int) -> int:
+    """How many rows the rotation table needs."""
+    return max_length if dual_chunk is None else dual_chunk.farthest + 1
+
+
+def score_scales(scale: float, dual_chunk: DualChunk | None, positions: int) -> NDArray[np.float32]:
+    """What multiplies the scores of the query at each position.
+
+    It follows the query's own position, not the prompt's length, so that a cache entry depends
+    only on the tokens up to it.
+    """
+    stretch = np.ones(positions)
+    if dual_chunk is not None and dual_chunk.trained:
+        stretch += 0.1 * np.log(np.maximum(1, np.arange(1, positions + 1) / dual_chunk.trained))
+    return (scale * stretch**2).astype(np.float32)

@@ -109,8 +109,17 @@ class EngineConfig:
             raise checks.refuse(name, "mp or ray", self.distributed_executor_backend)
         if self.dtype not in DTYPES:
             raise checks.refuse("dtype", f"one of {', '.join(DTYPES)}", self.dtype)
-        if self.speculative_config is not None:
-            Speculation.from_config(self.speculative_config)
+        _ = self.speculation, self.graph_sizes  # reading them checks them
+
+    @property
+    def graph_sizes(self) -> tuple[int, ...] | None:
+        if self.enforce_eager:
+            return ()
+        name = "cudagraph_capture_sizes"
+        sizes = (self.compilation_config or {}).get(name)
+        if sizes is None:
+            return None
+        return tuple(sorted({checks.integer(name, n, 1, 2**16) for n in checks.items(name, sizes)}))
 
     @property
     def speculation(self) -> Speculation | None:
@@ -123,8 +132,15 @@ class WorkerConfig:
     """What a worker needs to load. It holds no scheduling flag."""
 
     folder: str
-    dtype: FloatType
+    dtype: str  # a key of DTYPES; each back end has its own meaning for "auto"
     threads: int | None
+    quantization: str | None = None
+    backend: str = "auto"
+    device: str = "auto"
+    memory_share: float = 0.92  # of an accelerator's memory
+    graph_sizes: tuple[int, ...] | None = (
+        None  # step sizes to capture; None lets the back end choose
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +154,7 @@ class Device:
     cache_bytes: int  # that it can spare for the cache
     step_tokens: int  # in a step short enough not to stall a stream
     balance_rows: int  # at which arithmetic takes as long as reading the weights
+    rank_bytes: tuple[int, ...] = ()  # weight_bytes, rank by rank
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,13 +15,18 @@ from stanchion.folder import weight_files
 from stanchion.ops.formats import BFLOAT16
 from stanchion.types.errors import StartupError
 
-SLICE_BYTES = 4 << 20
+SLICE_VALUES = 1 << 20
 
-FLOAT_TYPES: dict[str, np.dtype[Any]] = {
+DTYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),
     "BF16": BFLOAT16,
+    "F8_E4M3": np.dtype(np.uint8),
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
 }
+FLOATS = ("F32", "F16", "BF16")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,17 @@ class Entry:
     offset: int
     kind: str
     shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Expected:
+    shape: tuple[int, ...]
+    kinds: tuple[str, ...] = FLOATS
+    required: bool = True
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Writers disagree on axes of length one, as in [n] and [n, 1]."""
+        return [n for n in shape if n != 1] == [n for n in self.shape if n != 1]
 
 
 class Checkpoint:
@@ -49,48 +65,54 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def check(self, shapes: Mapping[str, tuple[int, ...]], ignores: Callable[[str], bool]) -> None:
+    def check(self, expected: Mapping[str, Expected], ignores: Callable[[str], bool]) -> None:
         """Refuse a checkpoint that does not hold exactly these tensors."""
-        for name, shape in shapes.items():
-            if name not in self:
-                raise StartupError(f"the checkpoint lacks the tensor {name}")
-            if (found := self._entries[name].shape) != shape:
+        for name, wanted in expected.items():
+            entry = self._entries.get(name)
+            if entry is None:
+                if wanted.required:
+                    raise StartupError(f"the checkpoint lacks the tensor {name}")
+            elif not wanted.fits(entry.shape):
                 raise StartupError(
-                    f"the tensor {name} has shape {list(found)}; config.json implies {list(shape)}"
+                    f"the tensor {name} has shape {list(entry.shape)}; "
+                    f"the config implies {list(wanted.shape)}"
                 )
-            self.dtype(name)
+            elif entry.kind not in wanted.kinds:
+                raise StartupError(
+                    f"the tensor {name} has the unsupported type {entry.kind}; "
+                    f"the config implies {' or '.join(wanted.kinds)}"
+                )
         for name in self._entries:
-            if name not in shapes and not ignores(name):
+            if name not in expected and not ignores(name):
                 raise StartupError(f"the checkpoint has a tensor that the model lacks: {name}")
 
     def equal(self, first: str, second: str) -> bool:
         a, b = self._entries[first], self._entries[second]
-        if (a.kind, a.shape) != (b.kind, b.shape):
+        if (a.kind, a.shape) != (b.kind, b.shape) or a.kind not in DTYPES or len(a.shape) != 2:
             return False
-        return all(map(np.array_equal, self.read_slices(first), self.read_slices(second)))
+        height, width = a.shape
+        return all(
+            np.array_equal(self.read(first, width, rows), self.read(second, width, rows))
+            for rows in cut_rows(range(height), width)
+        )
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        kind = self._entries[name].kind
-        if kind not in FLOAT_TYPES:
-            raise StartupError(f"the tensor {name} has the unsupported type {kind}")
-        return FLOAT_TYPES[kind]
+        return DTYPES[self._entries[name].kind]
 
-    def read(self, name: str) -> NDArray[Any]:
-        return self._read(name, 0, self._entries[name].shape)
-
-    def read_slices(self, name: str) -> Iterator[NDArray[Any]]:
-        rows, *rest = self._entries[name].shape
-        row_bytes = math.prod(rest) * self.dtype(name).itemsize
-        height = max(1, SLICE_BYTES // row_bytes)
-        for first in range(0, rows, height):
-            yield self._read(name, first * row_bytes, (min(height, rows - first), *rest))
-
-    def _read(self, name: str, offset: int, shape: tuple[int, ...]) -> NDArray[Any]:
-        entry, count = self._entries[name], math.prod(shape)
-        values = np.fromfile(entry.path, self.dtype(name), count, offset=entry.offset + offset)
-        if len(values) != count:
+    def read(self, name: str, width: int = 1, rows: range | None = None) -> NDArray[Any]:
+        """The tensor as a matrix of this width, or some rows of that."""
+        entry, dtype = self._entries[name], self.dtype(name)
+        rows = range(math.prod(entry.shape) // width) if rows is None else rows
+        offset = entry.offset + rows.start * width * dtype.itemsize
+        values = np.fromfile(entry.path, dtype, len(rows) * width, offset=offset)
+        if len(values) != len(rows) * width:
             raise StartupError(f"{entry.path} is damaged: it ends inside the tensor {name}")
-        return values.reshape(shape)
+        return values.reshape(len(rows), width)
+
+
+def cut_rows(rows: range, width: int) -> Iterator[range]:
+    height = max(1, SLICE_VALUES // width)
+    return (rows[first : first + height] for first in range(0, len(rows), height))
 
 
 def _read_header(path: Path) -> dict[str, Entry]:

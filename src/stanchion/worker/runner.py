@@ -3,29 +3,24 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from stanchion.folder import read_json
-from stanchion.models import build_model
 from stanchion.ops.backend import Backend
-from stanchion.ops.census import Census
-from stanchion.ops.native.backend import NativeBackend
-from stanchion.ops.protocol import Model
+from stanchion.ops.registry import make_backend
 from stanchion.types.config import CacheShape, Device, WorkerConfig
 from stanchion.types.step import Drawn, Span, Step
-from stanchion.worker.checkpoint import Checkpoint
+from stanchion.worker.loading import open_model
 
 
 class Runner:
     def __init__(self, config: WorkerConfig) -> None:
-        self._checkpoint = Checkpoint(Path(config.folder))
-        model = _checked_model(Path(config.folder), self._checkpoint)
-        self._backend: Backend = NativeBackend(model, config.dtype, config.threads)
+        model, self._source = open_model(Path(config.folder), config.quantization)
+        self._backend: Backend = make_backend(model, config)
 
     @property
     def progress(self) -> int:
         return self._backend.progress
 
     def load(self) -> Device:
-        return self._backend.load(self._checkpoint)
+        return self._backend.load(self._source)
 
     def allocate(self, cache: CacheShape) -> None:
         self._page_size = cache.page_size
@@ -43,17 +38,6 @@ class Runner:
                 draws = step.draws[len(results) : len(results) + len(rows)]
                 results += self._backend.draw(rows, draws)
         return results
-
-
-def _checked_model(folder: Path, checkpoint: Checkpoint) -> Model:
-    config = read_json(folder / "config.json")
-    head, embedding = "lm_head.weight", "model.embed_tokens.weight"
-    # As in transformers, a stored head that differs from the embedding overrules the config.
-    if config.get("tie_word_embeddings") and head in checkpoint and embedding in checkpoint:
-        config["tie_word_embeddings"] = checkpoint.equal(head, embedding)
-    model = build_model(config)
-    checkpoint.check(Census(model).tensors(), model.ignores)
-    return model
 
 
 def cut_into_passes(spans: list[Span], max_rows: int) -> Iterator[list[Span]]:

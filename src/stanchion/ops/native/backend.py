@@ -3,13 +3,13 @@
 from functools import partial
 
 from stanchion.ops import host
-from stanchion.ops.backend import Tensors
+from stanchion.ops.backend import WeightSource
 from stanchion.ops.census import Census
 from stanchion.ops.native.kernels import chosen_instruction_set, load_kernels
 from stanchion.ops.native.recorder import Recorder
 from stanchion.ops.native.weights import Weights
 from stanchion.ops.protocol import Model, hidden_states
-from stanchion.types.config import CacheShape, Device, FloatType
+from stanchion.types.config import DTYPES, CacheShape, Device, WorkerConfig
 from stanchion.types.step import Draw, Drawn, Span
 
 # The default step is sized to take about this long on a context of this many tokens.
@@ -23,9 +23,9 @@ class NativeBackend:
     max_rows = 256  # past this, activations outgrow the processor's cache and nothing is gained
     max_draws = 64
 
-    def __init__(self, model: Model, cache_type: FloatType, threads: int | None) -> None:
-        self._model, self._cache_type = model, cache_type
-        self._threads = threads or host.available_cores()
+    def __init__(self, model: Model, config: WorkerConfig) -> None:
+        self._model, self._cache_type = model, DTYPES[config.dtype]
+        self._threads = config.threads or host.available_cores()
         self._kernels = load_kernels()
         self._pool = self._kernels.Pool(self._threads)
 
@@ -33,9 +33,10 @@ class NativeBackend:
     def progress(self) -> int:
         return int(self._pool.progress)
 
-    def load(self, tensors: Tensors) -> Device:
+    def load(self, source: WeightSource) -> Device:
         census = Census(self._model)
-        self._weights = Weights(self._kernels, self._pool, census, tensors)
+        round_inputs = self._cache_type != "float32"
+        self._weights = Weights(self._kernels, self._pool, census, source, round_inputs)
         core_flops = self._kernels.LANES * FLOPS_PER_LANE
         token_flops = census.flops_per_token + STEP_CONTEXT * census.flops_per_key
         step_tokens = int(STEP_SECONDS * self._threads * core_flops / token_flops)
@@ -48,6 +49,7 @@ class NativeBackend:
             cache_bytes=int(host.CACHE_SHARE * host.available_memory()),
             step_tokens=min(2048, max(32, step_tokens // 16 * 16)),
             balance_rows=round(core_flops / BYTES_PER_CORE),
+            rank_bytes=(self._weights.bytes,),
         )
 
     def allocate(self, cache: CacheShape) -> None:

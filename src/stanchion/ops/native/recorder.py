@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from stanchion.ops.native.memory import Arena
 from stanchion.ops.native.weights import Weights
-from stanchion.ops.protocol import Attention, Linear, Norm
-from stanchion.ops.rotations import rotation_table
+from stanchion.ops.protocol import Attention, LatentAttention, Linear, Norm, Router
+from stanchion.ops.rotations import rotated_positions, rotation_table, score_scales
 from stanchion.types.config import CacheShape, FloatType
 
 
@@ -22,6 +22,10 @@ class Buffer:
     """Activations. Once the model drops its last reference, later ops reuse the memory."""
 
     array: NDArray[np.float32]
+
+    @property
+    def width(self) -> int:
+        return int(self.array.shape[1])
 
 
 class Recorder:
@@ -40,7 +44,8 @@ class Recorder:
         self.cache_memory: list[NDArray[np.uint8]] = []
         self._activations, self._pages = Arena(), Arena()
         self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
-        self._rotations = functools.cache(lambda rope: rotation_table(rope, cache.max_length))
+        self._rotations = functools.cache(rotation_table)
+        self._scales = functools.cache(score_scales)
 
     def buffer(self, width: int) -> Buffer:
         spare = self._spare[width]
@@ -50,29 +55,91 @@ class Recorder:
 
     def embed(self, table: Linear) -> Buffer:
         out = self.buffer(table.inputs)
-        self.program.embed(self._weights.linears[table].matrix, out.array)
+        self.program.embed(self._weights.linears[table], out.array)
         return out
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
         out = self.buffer(norm.width)
-        self.program.norm(x.array, self._weights.norms[norm], norm.epsilon, out.array)
+        self.program.norm(x.array, self._weights.norms[norm], out.array)
         return out
 
     def linear(self, x: Buffer, linear: Linear, residual: Buffer | None = None) -> Buffer:
-        out, packed = self.buffer(linear.outputs), self._weights.linears[linear]
+        out = self.buffer(linear.outputs)
         added = None if residual is None else residual.array
-        self.program.linear(x.array, packed.matrix, packed.bias, added, out.array)
+        self.program.linear(x.array, self._weights.linears[linear], added, out.array)
         return out
 
     def attend(self, qkv: Buffer, attention: Attention) -> Buffer:
-        shape, size = self._cache, attention.head_size
+        size, dual_chunk, length = attention.head_size, attention.dual_chunk, self._cache.max_length
+        out, norms = self.buffer(attention.heads * size), self._weights.norms
+        self.program.attend(
+            qkv.array,
+            self._new_cache(attention.kv_heads, size, size, values_in_keys=False),
+            self._kernels.Positions(
+                self._rotations(attention.rope, rotated_positions(dual_chunk, length)),
+                self._scales(attention.scale, dual_chunk, length),
+                attention.rope.interleaved,
+                attention.window or length,
+                dual_chunk.length if dual_chunk else length,
+            ),
+            attention.heads,
+            attention.query_norm and norms[attention.query_norm],
+            attention.key_norm and norms[attention.key_norm],
+            out.array,
+        )
+        return out
+
+    def attend_latent(self, queries: Buffer, latent: Buffer, attention: LatentAttention) -> Buffer:
+        heads, size, length = attention.heads, attention.latent_size, self._cache.max_length
+        absorb, emit = self._weights.latents[attention]
+        absorbed, mixed = self.buffer(heads * size), self.buffer(heads * size)
+        out = self.buffer(heads * attention.value_size)
+        self.program.head_linear(queries.array, absorb, absorbed.array)
+        self.program.attend_latent(
+            absorbed.array,
+            queries.array,
+            latent.array,
+            self._new_cache(1, size + attention.rope.width, size, values_in_keys=True),
+            self._kernels.Positions(
+                self._rotations(attention.rope, length),
+                self._scales(attention.scale, None, length),
+                attention.rope.interleaved,
+                length,
+                length,
+            ),
+            heads,
+            self._weights.norms[attention.latent_norm],
+            mixed.array,
+        )
+        self.program.head_linear(mixed.array, emit, out.array)
+        return out
+
+    def route(self, logits: Buffer, router: Router) -> Buffer:
+        out = self.buffer(2 * router.chosen)
+        bias = self._weights.vectors[router.bias] if router.bias else None
+        self.program.route(logits.array, router, bias, out.array)
+        return out
+
+    def expert_linear(self, x: Buffer, routes: Buffer, experts: tuple[Linear, ...]) -> Buffer:
+        out = self.buffer(routes.width // 2 * experts[0].outputs)
+        matrices = [self._weights.linears[expert] for expert in experts]
+        self.program.expert_linear(x.array, routes.array, matrices, out.array)
+        return out
+
+    def mix_experts(
+        self, hidden: Buffer, routes: Buffer, experts: tuple[Linear, ...], residual: Buffer
+    ) -> Buffer:
+        each, out = self.buffer(routes.width // 2 * residual.width), self.buffer(residual.width)
+        matrices = [self._weights.linears[expert] for expert in experts]
+        self.program.expert_linear(hidden.array, routes.array, matrices, each.array)
+        self.program.mix(each.array, routes.array, residual.array, out.array)
+        return out
+
+    def _new_cache(self, heads: int, key_size: int, value_size: int, values_in_keys: bool) -> Any:
+        pages, page_size = self._cache.pages, self._cache.page_size
         cache = self._kernels.Cache(
-            self._cache_type, shape.pages, shape.page_size, attention.kv_heads, size
+            self._cache_type, pages, page_size, heads, key_size, value_size, values_in_keys
         )
         self.cache_memory.append(self._pages.take(cache.bytes))
         cache.place(self.cache_memory[-1])
-        out, rotations = self.buffer(attention.heads * size), self._rotations(attention.rope)
-        self.program.attend(
-            qkv.array, cache, attention.heads, attention.scale, rotations, out.array
-        )
-        return out
+        return cache
