@@ -33,16 +33,27 @@ class WeightSource(Protocol):
 
 
 class Backend(Protocol):
-    max_rows: int  # in one forward pass
+    """Runs a model on one device: number `WorkerConfig.rank.device_index` of its kind.
+
+    The model may be one rank's share of a split one. Its linears then take only some rows of
+    their modules, though never none, and it may have no attention at all, and so no cache. The
+    ranks of a tensor group meet in `Ops.exchange`: each must run the same passes as the others,
+    warm-ups included, and none before `allocate`. Only the last stage is asked to draw.
+    """
+
+    device: str  # as PyTorch names it: "cpu", "cuda:1", "npu:0"
+    max_rows: int  # in one forward pass, padding included
     max_draws: int  # in one call of `draw`
 
     @property
     def progress(self) -> int:
         """Changes while work goes on. Another thread may read it."""
 
-    def load(self, source: WeightSource) -> Device: ...
+    def load(self, source: WeightSource) -> Device:
+        """Reports on this device alone, as if no other rank shared its host."""
 
-    def allocate(self, cache: CacheShape) -> None: ...
+    def allocate(self, cache: CacheShape) -> None:
+        """Also the place for warm-ups and graph capture."""
 
     def forward(self, spans: list[Span]) -> None:
         """Compute the spans' rows, in order, and write them to the cache."""

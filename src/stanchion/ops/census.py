@@ -7,6 +7,7 @@ from stanchion.ops.protocol import (
     Model,
     Norm,
     Router,
+    Transfer,
     hidden_states,
 )
 
@@ -90,6 +91,9 @@ class Census:
         assert residual == experts[0].outputs
         self.expert_linear(hidden // (routes // 2), routes, experts)
         return residual
+
+    def exchange(self, transfer: Transfer, x: int | None, width: int) -> int:
+        return width
 
 
 def _flops(linear: Linear) -> int:

@@ -1,10 +1,14 @@
 """What a model is written in. Weights appear only by name, for a back end to load."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 # A back end's handle on activations: one row for each token of the step.
 Rows = TypeVar("Rows")
+
+# Reads its first argument, which may be None, and fills its second. See `Ops.exchange`.
+Transfer = Callable[[Any, Any], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +143,7 @@ class Router:
 
 class Ops(Protocol[Rows]):
     def embed(self, table: Linear) -> Rows:
-        """The table's row for each token."""
+        """The table's row for each token, or zeros if its one part's `rows` lack the token."""
 
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 
@@ -161,6 +165,18 @@ class Ops(Protocol[Rows]):
         self, hidden: Rows, routes: Rows, experts: tuple[Linear, ...], residual: Rows
     ) -> Rows:
         """Each chosen expert's output for its own slice of `hidden`, weighted and summed."""
+
+    def exchange(self, transfer: Transfer, x: Rows | None, width: int) -> Rows:
+        """Calls `transfer(x, out)` at this point of every pass, even if `out` goes unused.
+
+        This is all that a back end does for a split model: gathers, and a stage's input and
+        output, are transfers. Models never call it.
+
+        Both are contiguous numpy arrays or torch tensors on `Backend.device`, with a row for each
+        of the pass's. Padding rows may follow, if every rank pads alike. `out` is float32 whatever
+        x is, and `width` wide, which may be 0; any op may read it. A transfer only queues work on
+        the current stream, so a graph may capture it.
+        """
 
 
 class Model(Protocol):

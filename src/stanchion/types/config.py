@@ -48,6 +48,18 @@ class Speculation:
         return cls(tokens, shortest, longest)
 
 
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """How a model is split. Ranks are numbered stage by stage."""
+
+    tensor_size: int = 1
+    stages: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_size * self.stages
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class EngineConfig:
     """docs/configuration.md describes each field. None lets the engine choose."""
@@ -112,6 +124,10 @@ class EngineConfig:
         _ = self.speculation, self.graph_sizes  # reading them checks them
 
     @property
+    def grid(self) -> Grid:
+        return Grid(self.tensor_parallel_size, self.pipeline_parallel_size)
+
+    @property
     def graph_sizes(self) -> tuple[int, ...] | None:
         if self.enforce_eager:
             return ()
@@ -128,6 +144,27 @@ class EngineConfig:
 
 
 @dataclass(frozen=True, slots=True)
+class Rank:
+    """One worker's place in a grid, and on its host. The defaults describe a lone worker."""
+
+    grid: Grid = Grid()
+    index: int = 0
+    device_index: int = 0  # among the accelerators that its process sees
+    host_ranks: int = 1  # that share its host's cores and memory, itself included
+    meeting_point: tuple[str, int] = ("", 0)  # the address at which rank 0 listens
+    listener: int | None = None  # in rank 0, the descriptor of that socket
+
+    @property
+    def stage(self) -> int:
+        return self.index // self.grid.tensor_size
+
+    @property
+    def shard(self) -> int:
+        """Its place in its stage's tensor group."""
+        return self.index % self.grid.tensor_size
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerConfig:
     """What a worker needs to load. It holds no scheduling flag."""
 
@@ -138,9 +175,8 @@ class WorkerConfig:
     backend: str = "auto"
     device: str = "auto"
     memory_share: float = 0.92  # of an accelerator's memory
-    graph_sizes: tuple[int, ...] | None = (
-        None  # step sizes to capture; None lets the back end choose
-    )
+    graph_sizes: tuple[int, ...] | None = None  # to capture; None lets the back end choose
+    rank: Rank = Rank()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,26 +1,46 @@
-"""Loads a model onto a back end and executes steps on it."""
+"""Loads one rank's share of a model onto a back end, and executes steps on it."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
+from stanchion.ops import host
 from stanchion.ops.backend import Backend
 from stanchion.ops.registry import make_backend
 from stanchion.types.config import CacheShape, Device, WorkerConfig
 from stanchion.types.step import Drawn, Span, Step
 from stanchion.worker.loading import open_model
+from stanchion.worker.peers import Peers, peers_of
+from stanchion.worker.sharding import shard_of
+from stanchion.worker.stages import Stage
 
 
 class Runner:
-    def __init__(self, config: WorkerConfig) -> None:
+    """Every rank is given every step. Those of the last stage draw, and all draw alike."""
+
+    def __init__(self, config: WorkerConfig, peers: Peers | None = None) -> None:
+        self._rank = rank = config.rank
+        self._peers = peers or peers_of(rank)
         model, self._source = open_model(Path(config.folder), config.quantization)
-        self._backend: Backend = make_backend(model, config)
+        self._stage = Stage(model, rank, self._peers)
+        threads = config.threads or max(1, host.available_cores() // rank.host_ranks)
+        self._backend: Backend = make_backend(
+            shard_of(self._stage, rank, self._peers), dataclasses.replace(config, threads=threads)
+        )
 
     @property
     def progress(self) -> int:
         return self._backend.progress
 
     def load(self) -> Device:
-        return self._backend.load(self._source)
+        backend = self._backend
+        device = backend.load(self._source)
+        self._peers.meet(backend.device, backend.max_rows, self._stage.hidden_size)
+        if backend.device == "cpu":
+            # Measured again, because the other ranks on this host have loaded too by now.
+            spare = min(device.cache_bytes, int(host.CACHE_SHARE * host.available_memory()))
+            device = dataclasses.replace(device, cache_bytes=spare // self._rank.host_ranks)
+        return device
 
     def allocate(self, cache: CacheShape) -> None:
         self._page_size = cache.page_size
@@ -31,8 +51,9 @@ class Runner:
         step.validate(self._page_size)
         results: list[Drawn] = []
         for spans in cut_into_passes(step.spans, self._backend.max_rows):
-            self._backend.forward(spans)
-            scored = _scored_rows(spans)
+            with self._stage.passing(sum(len(span.tokens) for span in spans)):
+                self._backend.forward(spans)
+            scored = _scored_rows(spans) if self._stage.is_last else []
             for first in range(0, len(scored), self._backend.max_draws):
                 rows = scored[first : first + self._backend.max_draws]
                 draws = step.draws[len(results) : len(results) + len(rows)]

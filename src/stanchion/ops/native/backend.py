@@ -20,6 +20,7 @@ BYTES_PER_CORE = 12e9  # read from memory each second
 
 
 class NativeBackend:
+    device = "cpu"
     max_rows = 256  # past this, activations outgrow the processor's cache and nothing is gained
     max_draws = 64
 
@@ -61,13 +62,13 @@ class NativeBackend:
         head_input = head.buffer(self._model.hidden_size)
         self._head_input = head_input.array
         self._logits = self._model.logits(head, head_input).array
-        self._body, self._head = body.program, head.program
+        self._body, self._head = body, head
         self.cache_memory = body.cache_memory
 
     def forward(self, spans: list[Span]) -> None:
-        self._body.run(spans)
+        self._body.run(spans, sum(len(span.tokens) for span in spans))
 
     def draw(self, rows: list[int], draws: list[Draw]) -> list[Drawn]:
         self._hidden.take(rows, axis=0, out=self._head_input[: len(rows)])
-        self._head.run_rows(len(rows))
+        self._head.run([], len(rows))
         return list(map(Drawn._make, self._kernels.draw_tokens(self._pool, self._logits, draws)))

@@ -1,8 +1,12 @@
-"""Records a forward pass once, as a list of kernel calls over fixed buffers."""
+"""Records a forward pass once, as a list of kernel calls over fixed buffers.
+
+The list is cut at each exchange, so a model that is not split is one call into C++.
+"""
 
 import functools
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -12,9 +16,13 @@ from numpy.typing import NDArray
 
 from stanchion.ops.native.memory import Arena
 from stanchion.ops.native.weights import Weights
-from stanchion.ops.protocol import Attention, LatentAttention, Linear, Norm, Router
+from stanchion.ops.protocol import Attention, LatentAttention, Linear, Norm, Router, Transfer
 from stanchion.ops.rotations import rotated_positions, rotation_table, score_scales
 from stanchion.types.config import CacheShape, FloatType
+from stanchion.types.step import Span
+
+# A stretch of a pass. It takes the spans, which the head has none of, and the number of rows.
+Call = Callable[[list[Span], int], None]
 
 
 @dataclass(eq=False)
@@ -38,7 +46,9 @@ class Recorder:
         cache_type: FloatType,
         max_rows: int,
     ) -> None:
-        self.program = kernels.Program(pool, max_rows)
+        self._new_program = functools.partial(kernels.Program, pool, max_rows)
+        self._calls: list[Call] = []
+        self._open_program: Any = None
         self._kernels, self._weights, self._max_rows = kernels, weights, max_rows
         self._cache, self._cache_type = cache, kernels.FloatType[cache_type]
         self.cache_memory: list[NDArray[np.uint8]] = []
@@ -47,6 +57,32 @@ class Recorder:
         self._rotations = functools.cache(rotation_table)
         self._scales = functools.cache(score_scales)
 
+    def run(self, spans: list[Span], rows: int) -> None:
+        for call in self._calls:
+            call(spans, rows)
+
+    @property
+    def program(self) -> Any:
+        """Where the next kernel call goes."""
+        if self._open_program is None:
+            self._open_program = program = self._new_program()
+            self._calls.append(
+                lambda spans, rows: program.run(spans) if spans else program.run_rows(rows)
+            )
+        return self._open_program
+
+    def _cut(self, call: Call) -> None:
+        self._calls.append(call)
+        self._open_program = None
+
+    def exchange(self, transfer: Transfer, x: Buffer | None, width: int) -> Buffer:
+        out = self.buffer(width)
+        source, target = None if x is None else x.array, out.array
+        self._cut(
+            lambda _, rows: transfer(None if source is None else source[:rows], target[:rows])
+        )
+        return out
+
     def buffer(self, width: int) -> Buffer:
         spare = self._spare[width]
         buffer = Buffer(spare.pop() if spare else self._activations.floats(self._max_rows, width))
@@ -54,8 +90,12 @@ class Recorder:
         return buffer
 
     def embed(self, table: Linear) -> Buffer:
-        out = self.buffer(table.inputs)
-        self.program.embed(self._weights.linears[table], out.array)
+        out, (part,) = self.buffer(table.inputs), table.parts
+        is_whole = len(part.rows) == part.outputs
+        program = self.program if is_whole else self._new_program()
+        program.embed(self._weights.linears[table], out.array)
+        if not is_whole:
+            self._cut(functools.partial(_embed_held_tokens, program, part.rows, out.array))
         return out
 
     def norm(self, x: Buffer, norm: Norm) -> Buffer:
@@ -143,3 +183,12 @@ class Recorder:
         self.cache_memory.append(self._pages.take(cache.bytes))
         cache.place(self.cache_memory[-1])
         return cache
+
+
+def _embed_held_tokens(
+    program: Any, held: range, out: NDArray[np.float32], spans: list[Span], rows: int
+) -> None:
+    tokens = np.concatenate([span.tokens for span in spans]) - held.start
+    is_held = (tokens >= 0) & (tokens < len(held))
+    program.run([Span(0, (tokens * is_held).tolist(), [], 0)])
+    out[:rows][~is_held] = 0

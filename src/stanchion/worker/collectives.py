@@ -1,0 +1,87 @@
+"""A rank's peers, reached through PyTorch: gloo on CPUs, NCCL on GPUs and HCCL on NPUs."""
+
+import datetime
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stanchion.types.config import Rank
+
+# The engine notices a lost rank and ends the others. A rank that waits is never the one at fault:
+# another may be loading, or the stage before may be deep in a long prompt.
+PATIENCE = datetime.timedelta(days=1)
+SENDS_AHEAD = 8  # passes that a stage may finish before the next has taken them
+
+
+class Collectives:
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._shards = rank, rank.grid.tensor_size
+        self._sending: deque[tuple[Any, torch.Tensor]] = deque()
+
+    def meet(self, device: str, max_rows: int, hidden_size: int) -> None:
+        self._connect(torch.device(device))
+        self._mailbox = torch.zeros(max_rows, hidden_size, device=device)
+
+    def gather(self, widths: Sequence[int], slots: int, x: Any, out: Any) -> None:
+        whole = torch.as_tensor(out).view(len(out) * slots, sum(widths))
+        # A collective wants shares of one size.
+        shares = whole.new_empty(self._shards, len(whole), max(widths))
+        own, width = shares[self._rank.shard], widths[self._rank.shard]
+        if x is not None:
+            own[:, :width] = torch.as_tensor(x).view(len(whole), width)
+        self._all_gather(shares)
+        torch.cat([shares[shard, :, :width] for shard, width in enumerate(widths)], 1, out=whole)
+
+    def overlay(self, x: Any, out: Any) -> None:
+        whole = torch.as_tensor(out)
+        shares = whole.new_zeros(self._shards, *whole.shape)
+        if x is not None:
+            shares[self._rank.shard] = torch.as_tensor(x)
+        self._all_gather(shares)
+        torch.sum(shares, 0, out=whole)  # adding zeros rounds nothing
+
+    def receive(self, rows: int) -> None:
+        self._receive(self._mailbox[:rows], self._rank.index - self._shards)
+
+    def read_mailbox(self, x: None, out: Any) -> None:
+        torch.as_tensor(out).copy_(self._mailbox[: len(out)])
+
+    def write_mailbox(self, x: Any, out: Any) -> None:
+        self._mailbox[: len(x)] = torch.as_tensor(x)
+
+    def send(self, rows: int) -> None:
+        self._send(self._mailbox[:rows].clone(), self._rank.index + self._shards)
+
+    def _connect(self, device: torch.device) -> None:
+        rank, ranks = self._rank, self._rank.grid.ranks
+        if device.type != "cpu":
+            torch.get_device_module(device).set_device(device)
+        host, port = rank.meeting_point
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            host, port, ranks, rank.index == 0, PATIENCE, master_listen_fd=rank.listener
+        )
+        library = dist.get_default_backend_for_device(device)
+        dist.init_process_group(
+            library, timeout=PATIENCE, world_size=ranks, rank=rank.index, store=store
+        )
+        # Every rank must take part in making every group.
+        firsts = range(0, ranks, self._shards)
+        groups = [dist.new_group(list(range(n, n + self._shards)), PATIENCE) for n in firsts]
+        self._group = groups[rank.stage]
+        dist.barrier()
+
+    def _all_gather(self, shares: torch.Tensor) -> None:
+        """Fill in the other ranks' shares."""
+        own = shares[self._rank.shard]
+        dist.all_gather_into_tensor(shares.flatten(0, 1), own, self._group)
+
+    def _receive(self, rows: torch.Tensor, source: int) -> None:
+        dist.recv(rows, source)
+
+    def _send(self, rows: torch.Tensor, target: int) -> None:
+        self._sending.append((dist.isend(rows, target), rows))
+        if len(self._sending) > SENDS_AHEAD:
+            self._sending.popleft()[0].wait()
