@@ -8,13 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from stanchion.types.outputs import CompletionOutput, RequestOutput
 from stanchion.types.sampling import SamplingParams
+from stanchion.types.structured import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from stanchion.llm import LLM
 
     __version__: str
 
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "__version__"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "__version__",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -119,6 +119,8 @@ class LLM:
         for index, (prompt, options) in enumerate(inputs):
             try:
                 jobs += self._engine.admission.admit([prompt], params[index], options)
+                if grammar := jobs[-1].grammar:
+                    grammar.compile()
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"prompt {index}: {error}", error.param) from None
         make_bar = progress if callable(progress) else tqdm

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from stanchion import LLM, SamplingParams
+from stanchion import LLM, SamplingParams, StructuredOutputsParams
 from tests.support.tiny import STORY, edit_json, largest_gap, reference_logprobs, token_ids
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
@@ -123,3 +123,12 @@ def test_a_text_error_fails_alone(llm, monkeypatch):
     bad, good = llm.generate(["x", "x"], [SamplingParams(allowed_token_ids=[t]) for t in (9, 8)])
     assert "text failed" in bad.error
     assert tokens([good]) == [[8] * 16]
+
+
+def test_structured_outputs_shape_each_prompt_by_its_own_params(llm):
+    shapes = [StructuredOutputsParams(choice=["yes"]), {"regex": "no"}]
+    params = [SamplingParams(structured_outputs=shape) for shape in shapes]
+    outputs = llm.generate(["a", "b"], params, use_tqdm=False)
+    assert [output.outputs[0].text for output in outputs] == ["yes", "no"]
+    with pytest.raises(ValueError, match="prompt 0: the grammar of structured_outputs"):
+        llm.generate("a", SamplingParams(structured_outputs={"regex": "("}))

@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stanchion.server.app import POST_ROUTES
+from stanchion.server.messages import MessagesBody
+from stanchion.server.responses import ResponsesBody
 from stanchion.server.schemas import ChatBody, CompletionBody
 from stanchion.types import limits
 from tests.support.tiny import EOS, VOCAB_SIZE
@@ -36,6 +38,12 @@ BAD_VALUES = {
     "cache_salt": ["", "\udc00", 5],
     "priority": [2**64],
     "truncate_prompt_tokens": [0, 1025],
+    "best_of": [2],
+    "suffix": ["x"],
+    "use_beam_search": [True],
+    "logprob_token_ids": [[5]],
+    "return_weight_versions": [True],
+    "stream_interval": [2],
     "stream_options": [{"include_usage": True}],
 }
 
@@ -133,8 +141,9 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
     max_leaves=6,
 )
+BODIES = (CompletionBody, ChatBody, ResponsesBody, MessagesBody)
 FIELDS = st.sampled_from(
-    sorted({*CompletionBody.__struct_fields__, *ChatBody.__struct_fields__, "tokens", "\ud83d"})
+    sorted({*(name for body in BODIES for name in body.__struct_fields__), "tokens", "\ud83d"})
 )
 MESSAGE = st.fixed_dictionaries({"role": TEXT}, optional={"content": VALUES, "tool_calls": VALUES})
 SOUND = {"prompt": "Hi", "messages": TALK, "input": "Hi", "tokens": [5], "max_tokens": 4}

@@ -1,14 +1,18 @@
 """A server whose worker fails on cue: `python -m tests.support.faulty serve MODEL ...`.
 
 A run of one of the tokens below sets a fault off. So do files in the folder FAULT_CUES.
+The file `script` there lists the tokens to reply with, wherever the constraints allow them.
 """
 
+import json
 import os
 import signal
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+from stanchion.types.step import SAMPLE
 from stanchion.worker import service
 from stanchion.worker.runner import Runner
 
@@ -63,7 +67,32 @@ class FaultyRunner(Runner):
         if holds(CRAWL):
             for _ in range(20):
                 self.crawl(STALL_SECONDS / 10)
-        return super().execute(step)
+        results = super().execute(step)
+        return list(map(scripted, step.draws, results)) if cue("script").exists() else results
+
+
+def scripted(draw, drawn):
+    if draw.target != SAMPLE:
+        return drawn
+    script = json.loads(cue("script").read_text())
+    token = script[min(draw.position - draw.sampler.prompt_length, len(script) - 1)]
+    is_allowed = not draw.mask or draw.mask[token // 8] >> token % 8 & 1
+    return drawn._replace(token=token) if is_allowed else drawn
+
+
+@contextmanager
+def serve_scripted(model, cues, *flags):
+    from tests.support.server import serve  # the worker has no need of these
+    from tests.support.tiny import EOS
+
+    def dictate(text):
+        tokens = server.ok("/tokenize", prompt=text)["tokens"]
+        (cues / "script").write_text(json.dumps([*tokens, EOS]))
+        return tokens
+
+    with serve(model, *flags, command=SERVE, env={"FAULT_CUES": str(cues)}) as server:
+        server.dictate = dictate
+        yield server
 
 
 if __name__ == "__main__" and sys.argv[1] == "worker":

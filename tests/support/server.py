@@ -45,6 +45,13 @@ class Server:
         limits = httpx.Limits(max_connections=None)
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, limits=limits)
 
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", http_client=self.http, max_retries=0
+        )
+
     def log(self):
         return self._log_path.read_text()
 

@@ -60,7 +60,7 @@ def test_sentencepiece_settings_agree_with_transformers(sentencepiece_folder, se
 
 
 def detokenize(tokenizer, ids, stops=(), keep_stop=False):
-    detokenizer, pieces = Detokenizer(tokenizer, stops, True, keep_stop), []
+    detokenizer, pieces = Detokenizer(tokenizer, stops, tokenizer.special_ids, keep_stop), []
     for token in ids:
         text, stop = detokenizer.push(token)
         pieces.append(text)

@@ -5,8 +5,12 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stanchion.core.constraints import BadWords, MinTokens, OnlyTokens
+from stanchion.core.constraints import BadWords, MinTokens, OnlyTokens, bit_set
 from stanchion.engine.model import ModelText
+from stanchion.text.grammar import FollowsGrammar, Grammar, GrammarCompiler
+from stanchion.text.layout import MARKS, PLAIN, Layout
+from stanchion.text.reasoning import ThinkingBudget
+from stanchion.text.rules import rules_for
 from stanchion.types import checks, limits
 from stanchion.types.errors import InvalidRequestError
 from stanchion.types.request import Constraint, Request
@@ -22,20 +26,28 @@ class Options:
     add_special_tokens: bool = True
     cache_salt: str | None = None
     priority: int = 0
+    layout: Layout = PLAIN
+    shape_field: str = "structured_outputs"  # to name in errors
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    """An admitted prompt, with a request for each of its choices."""
+    """An admitted prompt, with a request for each of its choices.
+
+    Its grammar, which the jobs of one admission share, must be compiled before it is submitted.
+    """
 
     text: str | None  # None if it came as token ids, or was truncated
     prompt: Sequence[int]
     params: SamplingParams
     requests: list[Request]
+    layout: Layout
+    skipped_tokens: frozenset[int]  # left out of its text
+    grammar: Grammar | None
 
 
 class Admission:
-    """Holds no state but the source of seeds, so any thread may call it."""
+    """Holds no state but the source of seeds and a cache, so any thread may call it."""
 
     def __init__(
         self, text: ModelText, vocab_size: int, max_length: int, max_logprobs: int, seed: int | None
@@ -47,6 +59,9 @@ class Admission:
         self._seeds = random.Random(seed)
         # No longer text can fit, so it is refused before the slow work of tokenising it.
         self._max_chars = max_length * text.tokenizer.longest_token
+        self._hidden = text.tokenizer.special_ids - set(map(text.tokenizer.token_id, MARKS))
+        eos = min(self._eos_tokens, default=0)
+        self._grammars = GrammarCompiler(text.tokenizer, vocab_size, eos, self._hidden)
 
     def admit(
         self, prompts: Sequence[object], params: SamplingParams, options: Options
@@ -59,9 +74,20 @@ class Admission:
         top = self.top_logprobs("logprobs", params.logprobs) or 0
         prompt_top = self.top_logprobs("prompt_logprobs", params.prompt_logprobs)
         stop_tokens = frozenset(self._ids("stop_token_ids", params.stop_token_ids or []))
-        if not params.ignore_eos:
+        layout, grammar = options.layout, self._grammar(params, options)
+        # Nothing can follow a finished grammar, so there ignore_eos only puts the end off.
+        if grammar or not params.ignore_eos:
             stop_tokens |= self._eos_tokens
-        constraints = self._constraints(params, stop_tokens)
+        shared = self._constraints(params, stop_tokens, layout)
+        skipped = self._hidden if grammar or layout != PLAIN else self._tokenizer.special_ids
+        skipped = skipped if params.skip_special_tokens else frozenset()
+
+        ends = bit_set(stop_tokens)
+
+        def constraints() -> tuple[Constraint, ...]:
+            own = [FollowsGrammar(grammar, ends, params.ignore_eos)] if grammar else []
+            return (*shared, *own)
+
         bias = params.logit_bias or {}
         bias_ids = array("i", self._ids("logit_bias", list(bias))).tobytes()
         bias_values = array("f", bias.values()).tobytes()
@@ -93,11 +119,19 @@ class Admission:
             )
             requests = [
                 Request(
-                    prompt, s, max_tokens, stop_tokens, constraints, top, prompt_top, salt, priority
+                    prompt,
+                    s,
+                    max_tokens,
+                    stop_tokens,
+                    constraints(),
+                    top,
+                    prompt_top,
+                    salt,
+                    priority,
                 )
                 for s in samplers
             ]
-            jobs.append(Job(text, prompt, params, requests))
+            jobs.append(Job(text, prompt, params, requests, layout, skipped, grammar))
         return jobs
 
     def top_logprobs(self, name: str, count: int | None) -> int | None:
@@ -112,10 +146,20 @@ class Admission:
     def _ids(self, name: str, ids: object) -> list[int]:
         return checks.token_ids(name, ids, self.vocab_size)
 
+    def _grammar(self, params: SamplingParams, options: Options) -> Grammar | None:
+        rules = rules_for(params.structured_outputs, options.layout, options.shape_field)
+        if rules and not self._eos_tokens:
+            problem = f"{rules.field} needs a model that has an end-of-sequence token"
+            raise InvalidRequestError(problem, rules.field)
+        return Grammar(self._grammars, rules) if rules else None
+
     def _constraints(
-        self, params: SamplingParams, stop_tokens: frozenset[int]
-    ) -> tuple[Constraint, ...]:
+        self, params: SamplingParams, stop_tokens: frozenset[int], layout: Layout
+    ) -> list[Constraint]:
+        """Those that hold no state, which every choice can share."""
         constraints: list[Constraint] = []
+        if layout.thinking_budget is not None:
+            constraints.append(ThinkingBudget(self._tokenizer, layout.thinking_budget))
         if params.allowed_token_ids:
             constraints.append(OnlyTokens(self._ids("allowed_token_ids", params.allowed_token_ids)))
         if params.min_tokens and stop_tokens:
@@ -126,7 +170,7 @@ class Admission:
             spellings = {*params.bad_words, *bare, *(f" {word}" for word in bare)}
             words = (self._tokenizer.encode(word, add_special_tokens=False) for word in spellings)
             constraints.append(BadWords(word for word in words if word))
-        return tuple(constraints)
+        return constraints
 
     def _tokens(
         self, given: object, params: SamplingParams, options: Options

@@ -54,6 +54,7 @@ class Engine:
         self.observer = Observer()
         self.failure: str | None = None  # why it takes no more work
         self.held_tokens = 0  # in the prompts of unfinished choices
+        self.prompt_tokens_computed = self.tokens_generated = 0
         self._workers = workers
         self._supervisor = Supervisor(workers, worker_config, self.scheduler, self._deliver)
         self._live: dict[Sequence, tuple[Generation, Reply]] = {}
@@ -126,6 +127,9 @@ class Engine:
         generation.scheduled_at = generation.scheduled_at or now
         if delta := generation.advance(update):
             self.observer.generated(generation, len(delta.tokens), now)
+            self.tokens_generated += len(delta.tokens)
+            if generation.first_token_at is None:
+                self.prompt_tokens_computed += len(generation.job.prompt) - delta.cached_tokens
             generation.first_token_at = generation.first_token_at or now
             generation.last_token_at = now
             reply.put(delta)

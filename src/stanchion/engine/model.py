@@ -4,26 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from stanchion.engine.fingerprint import digest, model_digest
 from stanchion.folder import read_json
 from stanchion.text.template import ChatTemplate
 from stanchion.text.tokenizer import Tokenizer
 from stanchion.types import checks
 from stanchion.types.config import EngineConfig
 from stanchion.types.errors import InvalidRequestError, StartupError
-from stanchion.types.sampling import SamplingParams
-
-# Keys of generation_config.json, and the sampling parameters that they are defaults for.
-GENERATION_KEYS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
-    "max_new_tokens": "max_tokens",
-    "skip_special_tokens": "skip_special_tokens",
-}
+from stanchion.types.sampling import sampling_defaults
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +20,7 @@ class ModelText:
     template: ChatTemplate
     eos_tokens: frozenset[int]
     sampling_defaults: dict[str, Any]
+    digest: str  # of all the above, and of the weights
 
     @classmethod
     def load(cls, config: EngineConfig, folder: Path, tokenizer_folder: Path) -> Self:
@@ -41,19 +30,16 @@ class ModelText:
             chosen = own if config.generation_config == "auto" else {}
         else:
             chosen = read_json(Path(config.generation_config) / "generation_config.json")
-        defaults = {
-            name: chosen[key]
-            for key, name in GENERATION_KEYS.items()
-            if chosen.get(key) is not None
-        }
+        defaults = sampling_defaults(chosen, "generation_config.json")
         stated = chosen.get("eos_token_id", own.get("eos_token_id"))
         if stated is None:
             stated = read_json(folder / "config.json").get("eos_token_id")
         eos = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
         try:
-            SamplingParams(**defaults)
             eos_tokens = checks.token_ids("eos_token_id", [id_ for id_ in eos if id_ is not None])
         except InvalidRequestError as error:
             raise StartupError(f"generation_config.json: {error}") from None
         template = ChatTemplate.load(tokenizer_folder, tokenizer, config.chat_template)
-        return cls(tokenizer, template, frozenset(eos_tokens), defaults)
+        files = model_digest(folder, tokenizer_folder)
+        identity = digest(files, template.sources, sorted(eos_tokens), defaults)
+        return cls(tokenizer, template, frozenset(eos_tokens), defaults, identity)

@@ -17,12 +17,17 @@ from stanchion.server.config import ServerConfig
 from stanchion.server.errors import error_body
 from stanchion.server.exchange import Json
 from stanchion.server.frontend import Frontend
+from stanchion.server.messages import Message, count_tokens
+from stanchion.server.responses import ModelResponse
 from stanchion.server.transport import Endpoint, Handler, contain, error_response, json_response
 from stanchion.types.errors import NotFoundError, RequestError
 
 POST_ROUTES: dict[str, Handler] = {
     "/v1/completions": Completion,
     "/v1/chat/completions": ChatCompletion,
+    "/v1/responses": ModelResponse,
+    "/v1/messages": Message,
+    "/v1/messages/count_tokens": count_tokens,
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
 }
@@ -37,7 +42,7 @@ def build_app(frontend: Frontend, config: ServerConfig, registry: CollectorRegis
 
     @app.exception_handler(RequestError)
     async def refuse(request: Request, error: Exception) -> Response:
-        return error_response(contain(error))
+        return error_response(contain(error), request.scope)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -63,6 +68,10 @@ def _add_probes(app: FastAPI, frontend: Frontend, registry: CollectorRegistry) -
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
+
+    @app.get("/load")
+    async def load() -> Response:
+        return json_response({"server_load": frontend.open_requests})
 
     @app.get("/version")
     async def version() -> Response:

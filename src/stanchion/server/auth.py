@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stanchion.server.transport import error_response
 from stanchion.types.errors import UnauthorizedError
 
-OPEN_PATHS = frozenset({"/health", "/ping", "/ready", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/ping", "/ready", "/metrics", "/load"})
 
 
 class RequireKey:
@@ -19,7 +19,7 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["path"] not in OPEN_PATHS and not self._has_key(Headers(scope=scope)):
-            app = error_response(UnauthorizedError("the API key is missing or wrong"))
+            app = error_response(UnauthorizedError("the API key is missing or wrong"), scope)
         await app(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:

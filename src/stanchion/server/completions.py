@@ -13,7 +13,7 @@ from stanchion.types import checks, limits
 
 
 class Completion(OpenAIExchange):
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, frontend: Frontend, fields: Json, request_id: str | None = None) -> None:
@@ -23,7 +23,7 @@ class Completion(OpenAIExchange):
         self._tokenizer = engine.text.tokenizer
         self._logprobs = LogprobWriter(self._tokenizer, body.return_tokens_as_token_ids)
         self._offsets: dict[int, int] = {}
-        params = body.sampling_params(engine.text.sampling_defaults, logprobs=body.logprobs)
+        params = body.sampling_params(frontend.sampling_defaults, logprobs=body.logprobs)
         if body.echo and params.prompt_logprobs is None:
             params.prompt_logprobs = body.logprobs
             if params.max_tokens == 0:

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stanchion.types.errors import StartupError
+from stanchion.types.sampling import GENERATION_KEYS, sampling_defaults
+
+OVERRIDE = "--override-generation-config"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -28,3 +31,10 @@ class ServerConfig:
     def __post_init__(self) -> None:
         if "" in self.api_key:
             raise StartupError("--api-key is empty")
+        if unknown := self.override_generation_config.keys() - GENERATION_KEYS.keys():
+            raise StartupError(f"{OVERRIDE} has the unsupported key {min(unknown)}")
+        sampling_defaults(self.override_generation_config, OVERRIDE)
+
+    @property
+    def sampling_overrides(self) -> dict[str, Any]:
+        return sampling_defaults(self.override_generation_config, OVERRIDE)

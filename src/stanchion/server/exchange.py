@@ -31,6 +31,10 @@ def event(data: Json) -> bytes:
     return b"data: %b\n\n" % encoded
 
 
+def reply_id(prefix: str, request_id: str | None) -> str:
+    return prefix + checks.text("request_id", request_id or uuid.uuid4().hex)[:256]
+
+
 class Exchange(ABC):
     """Built off the event loop. A subclass's constructor admits the request and sets `jobs`."""
 
@@ -56,15 +60,16 @@ class OpenAIExchange(Exchange):
     chunk_object: ClassVar[str]
 
     def __init__(self, frontend: Frontend, body: GenerationBody, request_id: str | None) -> None:
-        request_id = checks.text("request_id", request_id or body.request_id or uuid.uuid4().hex)
-        self.id = f"{self.id_prefix}-{request_id[:256]}"
+        self.id = reply_id(self.id_prefix, request_id or body.request_id)
         self.stream = body.stream
         self._options = body.stream_options or StreamOptions()
         self._envelope = {
             "id": self.id,
             "created": int(time.time()),
             "model": frontend.model_name(body.model),
+            "system_fingerprint": frontend.fingerprint,
         }
+        self._reasoning_tokens = 0
         self._generated: dict[int, int] = {}  # by choice, once it has had a delta
         self._cached: dict[int, int] = {}  # by prompt
 
@@ -101,6 +106,7 @@ class OpenAIExchange(Exchange):
 
     def _count(self, delta: Delta) -> None:
         self._generated[delta.index] = self._generated.get(delta.index, 0) + len(delta.tokens)
+        self._reasoning_tokens += delta.reasoning_tokens
         prompt, choice = divmod(delta.index, delta.job.params.n)
         if choice == 0:
             self._cached[prompt] = delta.cached_tokens
@@ -113,5 +119,6 @@ class OpenAIExchange(Exchange):
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
         return {"usage": usage}

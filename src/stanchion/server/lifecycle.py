@@ -18,6 +18,7 @@ from stanchion.server.app import build_app
 from stanchion.server.config import ServerConfig
 from stanchion.server.frontend import Frontend
 from stanchion.server.metrics import register_metrics
+from stanchion.server.statistics import log_statistics
 from stanchion.types.config import EngineConfig
 
 log = logging.getLogger(__name__)
@@ -66,12 +67,16 @@ async def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     log.info("Ready")
+    reporting = asyncio.create_task(log_statistics(engine, config.log_stats_interval))
+    if config.disable_log_stats:
+        reporting.cancel()
     signalled = asyncio.create_task(signals.get())
     await asyncio.wait((signalled, engine.stopped, serving), return_when=asyncio.FIRST_COMPLETED)
     if signalled.done():
         await _drain(frontend, config.shutdown_timeout, signals)
     status = 0 if signalled.done() and engine.failure is None else 1
     signalled.cancel()
+    reporting.cancel()
     await engine.stop("the server shut down before the request could finish")
     if status:
         await asyncio.sleep(FLUSH_SECONDS)  # long enough for a probe to see the failure

@@ -14,7 +14,7 @@ def tokenize(frontend: Frontend, fields: Json, request_id: str | None = None) ->
         text = checks.text("prompt", body.prompt)
     else:
         body = frontend.parse(fields, TokenizeChatBody)
-        text = checks.text("messages", engine.text.template.render(body.chat()))
+        text = checks.text("messages", frontend.render(body))
     tokenizer = engine.text.tokenizer
     tokens = tokenizer.encode(text, body.add_special_tokens)
     return {

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -12,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from stanchion.engine.generation import Delta
 from stanchion.engine.reply import Reply
 from stanchion.server.body import parse_json
-from stanchion.server.errors import error_body, error_headers
+from stanchion.server.errors import anthropic_error_body, error_body, error_headers
 from stanchion.server.exchange import Exchange, Json
 from stanchion.server.frontend import LARGE_BYTES, Frontend
 from stanchion.types import limits
@@ -43,8 +44,9 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def error_response(error: RequestError) -> Response:
-    return json_response(error_body(error), error.status, error_headers(error))
+def error_response(error: RequestError, scope: Scope) -> Response:
+    word = anthropic_error_body if scope["path"].startswith("/v1/messages") else error_body
+    return json_response(word(error), error.status, error_headers(error))
 
 
 def contain(error: Exception) -> RequestError:
@@ -63,14 +65,19 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
+
+        async def answer(body: bytes, seat: ExitStack) -> None:
+            with seat:  # given up with the last byte, so that the client's next /load sees it
+                await self._answer(request, body, send)
+
         try:
-            with self._frontend.seat(_declared_length(request)):
-                body = await _read(request)
-                await _until_disconnect(self._answer(request, body, send), receive)
+            with ExitStack() as seat:
+                seat.enter_context(self._frontend.seat(_declared_length(request)))
+                await _until_disconnect(answer(await _read(request), seat), receive)
         except (ClientDisconnect, TimeoutError):
             return
         except Exception as error:
-            await error_response(contain(error))(scope, receive, send)
+            await error_response(contain(error), scope)(scope, receive, send)
 
     async def _answer(self, request: Request, body: bytes, send: Send) -> None:
         frontend, request_id = self._frontend, request.headers.get("x-request-id")
@@ -84,12 +91,17 @@ class Endpoint:
         if isinstance(prepared, Response):
             return await prepared(request.scope, request.receive, send)
         exchange, headers = prepared, {"x-request-id": ascii(prepared.id)[1:-1]}
+        await frontend.compile_grammar(exchange.jobs)
+        if frontend.config.enable_log_requests:
+            tokens = sum(len(job.prompt) for job in exchange.jobs)
+            log.info("Received request %s: %d prompt tokens", headers["x-request-id"], tokens)
         with frontend.submit(exchange.jobs) as reply:
             if exchange.stream:
                 return await self._stream(exchange, reply, headers, send)
             choices = await reply.choices()
         response = await frontend.offload(
-            sum(map(_size, choices)), lambda: json_response(exchange.whole(choices), 200, headers)
+            sum(map(wording_bytes, choices)),
+            lambda: json_response(exchange.whole(choices), 200, headers),
         )
         return await response(request.scope, request.receive, send)
 
@@ -113,12 +125,12 @@ class Endpoint:
         await write(exchange.last_events(failure), more=False)
 
     async def _events(self, exchange: Exchange, delta: Delta) -> bytes:
-        if (size := _size(delta)) > LARGE_BYTES:
+        if (size := wording_bytes(delta)) > LARGE_BYTES:
             return await self._frontend.offload(size, lambda: exchange.events(delta))
         return exchange.events(delta)
 
 
-def _size(delta: Delta) -> int:
+def wording_bytes(delta: Delta) -> int:
     """Roughly the bytes that it takes to word."""
     scored = (part for part in (delta.prompt_scores, delta.tokens) if part)
     return BYTES_PER_LOGPROB * sum(len(part) * (1 + len(part[0].top_ids)) for part in scored)

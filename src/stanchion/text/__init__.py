@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates and stop strings."""
+"""Between text and tokens: the tokenizer, chat templates, stop strings, tools and grammars."""

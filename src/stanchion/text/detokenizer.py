@@ -20,10 +20,10 @@ class Detokenizer:
     """Holds back half a character, and text that may yet become a stop string."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], skip_special: bool, keep_stop: bool
+        self, tokenizer: Tokenizer, stops: Sequence[str], skipped: frozenset[int], keep_stop: bool
     ) -> None:
         self._tokenizer, self._stops, self._keep_stop = tokenizer, stops, keep_stop
-        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._skipped = skipped
         self._decoder = Utf8Decoder(errors="replace")
         self._held = ""
 

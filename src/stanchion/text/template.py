@@ -1,6 +1,8 @@
 """Renders chat templates in Jinja's sandbox, with the helpers that transformers provides."""
 
 import json
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -17,6 +19,8 @@ from stanchion.folder import read_json
 from stanchion.text.messages import normalise
 from stanchion.text.tokenizer import Tokenizer
 from stanchion.types.errors import InvalidRequestError, StartupError
+
+log = logging.getLogger(__name__)
 
 # Put after the final message, to find where the template's closing text begins.
 OPEN_END = "STANCHION_OPEN_END "
@@ -71,6 +75,7 @@ class ChatTemplate:
         self.sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
         self._templates = {name: _compile(source) for name, source in self.sources.items()}
         self._special_tokens = special_tokens
+        self._is_blind_to_tools = not any(re.search(r"\btools\b", s) for s in sources.values())
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Tokenizer, override: str | None) -> "ChatTemplate":
@@ -87,6 +92,12 @@ class ChatTemplate:
             raise InvalidRequestError(
                 "continue_final_message needs add_generation_prompt to be false",
                 "continue_final_message",
+            )
+        if chat.tools and self._is_blind_to_tools:
+            self._is_blind_to_tools = False  # once is enough
+            log.warning(
+                "The chat template ignores tools, so the model is never told of them; "
+                "--chat-template can give it one that lists them"
             )
         source = self.sources[name]
         messages = normalise(chat.messages, "'developer'" in source or '"developer"' in source)

@@ -15,6 +15,7 @@ from stanchion.types.errors import StartupError
 SPECIAL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+FRAGMENT_LEAD = "\x02"  # a character that merges with nothing
 QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -104,7 +105,11 @@ class Tokenizer:
     @property
     def eos_token_id(self) -> int | None:
         name = self.special_tokens.get("eos_token")
-        return self._backend.token_to_id(name) if name else None
+        return self.token_id(name) if name else None
+
+    @property
+    def size(self) -> int:
+        return int(self._backend.get_vocab_size())
 
     @cached_property
     def longest_token(self) -> int:
@@ -115,6 +120,15 @@ class Tokenizer:
         # The batch call, unlike `encode`, lets other threads run.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """As in the middle of a text, where no tokenizer puts a space before it."""
+        lead = self.encode(FRAGMENT_LEAD, add_special_tokens=False)
+        return self.encode(FRAGMENT_LEAD + text, add_special_tokens=False)[len(lead) :]
+
+    def token_id(self, piece: str) -> int | None:
+        found: int | None = self._backend.token_to_id(piece)
+        return found
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         (text,) = self._backend.decode_batch([list(token_ids)], skip_special_tokens)
@@ -129,6 +143,9 @@ class Tokenizer:
         if token not in self._bytes:
             self._bytes[token] = self._spell(token)
         return self._bytes[token]
+
+    def spell(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(map(self.token_bytes, tokens))
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")

@@ -11,4 +11,5 @@ MAX_PROMPT_TOKENS = 32_000_000  # summed over the choices
 MAX_PROMPT_LOGPROBS = 2_000_000  # entries, summed over the choices
 MAX_STOP_STRINGS = 256
 MAX_BAD_WORDS = 1024
+MAX_GRAMMAR_BYTES = 256 << 10  # of a schema, a regex, a grammar, or all enforced tools
 MAX_PHRASE_CHARS = 1024  # of a stop string, a bad word or a cache salt

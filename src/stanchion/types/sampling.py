@@ -3,12 +3,26 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from stanchion.types import checks, limits
-from stanchion.types.errors import InvalidRequestError
+from stanchion.types.errors import InvalidRequestError, StartupError
+from stanchion.types.structured import StructuredOutputsParams
 
 GREEDY_BELOW = 1e-5
+
+# Keys of generation_config.json, and the sampling parameters that they are defaults for.
+GENERATION_KEYS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "max_new_tokens": "max_tokens",
+    "skip_special_tokens": "skip_special_tokens",
+}
 
 
 @dataclass(kw_only=True, slots=True)
@@ -27,6 +41,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     max_tokens: int | None = 16
     min_tokens: int = 0
     stop: str | list[str] | None = None
@@ -84,6 +99,8 @@ class SamplingParams:
             self.allowed_token_ids = checks.token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 raise checks.refuse("allowed_token_ids", "a list of at least one id", [])
+        if self.structured_outputs is not None:
+            self.structured_outputs = StructuredOutputsParams.checked(self.structured_outputs)
         self.stop_token_ids = checks.token_ids("stop_token_ids", self.stop_token_ids or [])
         self.bad_words = _phrases("bad_words", self.bad_words or [], limits.MAX_BAD_WORDS)
         stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -105,6 +122,16 @@ class SamplingParams:
             raise checks.refuse("truncate_prompt_tokens", "-1 or at least 1", 0)
         if self.truncation_side not in (None, "left", "right"):
             raise checks.refuse("truncation_side", "left or right", self.truncation_side)
+
+
+def sampling_defaults(generation_config: Mapping[str, Any], source: str) -> dict[str, Any]:
+    stated = {name: generation_config.get(key) for key, name in GENERATION_KEYS.items()}
+    defaults = {name: value for name, value in stated.items() if value is not None}
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequestError as error:
+        raise StartupError(f"{source}: {error}") from None
+    return defaults
 
 
 def _bias_id(key: object) -> int:

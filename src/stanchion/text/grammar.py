@@ -1,0 +1,159 @@
+"""Grammars as constraints on the next token, through llguidance."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from stanchion.text import trial
+from stanchion.text.rules import Rules
+from stanchion.text.tokenizer import Tokenizer
+from stanchion.types.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+CACHED_GRAMMARS = 64
+FORCED_CHARS = 256  # a step needs only the first token, however long the text
+
+
+class Vocabulary:
+    """The tokenizer as llguidance reads it. Tokens have the bytes that replies show."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos: int, hidden: frozenset[int]) -> None:
+        import llguidance
+
+        self._tokenizer = tokenizer
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        self.eos_token_id = eos
+        self.special_token_ids = [token for token in hidden if token < size]
+        self._hidden = hidden
+        # In two calls, since each holds the GIL.
+        plain = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), slices=[])
+        self.compiled = plain.with_slices(plain.general_slices())
+
+    def __call__(self, text: str) -> list[int]:
+        """Tokens for the start of a text that a grammar forces. They must spell it exactly."""
+        text = text[:FORCED_CHARS]
+        tokens = self._tokenizer.encode_fragment(text)
+        is_shown = self._hidden.isdisjoint(tokens) and max(tokens, default=0) < len(self.tokens)
+        if is_shown and self._tokenizer.spell(tokens) == text.encode():
+            return tokens
+        return self.compiled.greedy_tokenize(text) if hasattr(self, "compiled") else []
+
+
+class GrammarCompiler:
+    """Any thread may call it. Nothing is imported or built until the first grammar."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos: int, hidden: frozenset[int]) -> None:
+        self._build_vocabulary = partial(Vocabulary, tokenizer, size, eos, hidden)
+        self._vocabulary: LLTokenizer | None = None
+        self._cache: OrderedDict[Rules, LLMatcher] = OrderedDict()
+        self._building, self._caching = threading.Lock(), threading.Lock()
+
+    def cached(self, rules: Rules) -> "LLMatcher | None":
+        with self._caching:
+            if rules in self._cache:
+                self._cache.move_to_end(rules)
+            return self._cache.get(rules)
+
+    def compile(self, rules: Rules) -> "LLMatcher":
+        """A matcher at its start, to be copied and never advanced."""
+        matcher = self.cached(rules) or self._compile(rules)
+        with self._caching:
+            self._cache[rules] = matcher
+            if len(self._cache) > CACHED_GRAMMARS:
+                self._cache.popitem(last=False)
+        return matcher
+
+    def _compile(self, rules: Rules) -> "LLMatcher":
+        import llguidance
+
+        source = _pass_trial(rules)
+        with self._building:
+            self._vocabulary = self._vocabulary or self._build_vocabulary().compiled
+        bounds = llguidance.LLParserLimits(**trial.BOUNDS)
+        matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=bounds)
+        matcher.compute_bitmask()  # the dearest mask, and the one that shows an empty language
+        if matcher.is_error():
+            raise _refusal(rules, "is not valid", matcher.get_error())
+        return matcher
+
+
+class Grammar:
+    """One request's grammar. Compiling is apart from admission, as it may take seconds."""
+
+    def __init__(self, compiler: GrammarCompiler, rules: Rules) -> None:
+        self.rules, self._compiler = rules, compiler
+        self._start = compiler.cached(rules)
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._start is not None
+
+    def compile(self) -> None:
+        """Raises InvalidRequestError."""
+        self._start = self._start or self._compiler.compile(self.rules)
+
+    def new_matcher(self) -> "LLMatcher":
+        assert self._start is not None
+        return self._start.deep_copy()
+
+
+class FollowsGrammar:
+    """A constraint for one choice. `ends` is the bit set of the tokens that finish a reply."""
+
+    def __init__(self, grammar: Grammar, ends: int, ends_late: bool) -> None:
+        self._grammar, self._ends, self._ends_late = grammar, ends, ends_late
+        self._matcher: LLMatcher | None = None
+        self._consumed: Sequence[int] = ()
+
+    def allowed(self, generated: Sequence[int]) -> int:
+        matcher = self._move_to(generated)
+        text = int.from_bytes(matcher.compute_bitmask(), "little") & ~self._ends
+        if matcher.is_error():
+            raise _refusal(self._grammar.rules, "could not be followed", matcher.get_error())
+        may_end = matcher.is_accepting() and not (self._ends_late and text)
+        return text | self._ends if may_end else text
+
+    def _move_to(self, generated: Sequence[int]) -> "LLMatcher":
+        """Take back the drafts that were rejected, and take in what is new."""
+        consumed, matcher = self._consumed, self._matcher
+        shared = min(len(consumed), len(generated))
+        while shared and consumed[:shared] != generated[:shared]:
+            shared -= 1
+        # A few kinds of Lark rule cannot be rolled back, and start again instead.
+        if matcher is None or not matcher.rollback(len(consumed) - shared):
+            matcher, shared = self._grammar.new_matcher(), 0
+        matcher.consume_tokens(list(generated[shared:]))
+        self._consumed, self._matcher = generated[:], matcher
+        return matcher
+
+
+def _pass_trial(rules: Rules) -> str:
+    """The grammar's whole source, once it has proved safe to compile here."""
+    result = subprocess.run(
+        [sys.executable, "-P", "-m", trial.__name__],
+        input=json.dumps([rules.lark, rules.answer_format, rules.answer]),
+        capture_output=True,
+        text=True,
+        start_new_session=True,  # Ctrl-C starts a drain, which must not fail this request
+    )
+    if result.returncode == trial.REFUSED:
+        raise _refusal(rules, "is not valid", result.stdout)
+    if result.returncode < 0:
+        raise _refusal(rules, "is too complex", "compiling it ran out of time, memory or stack")
+    if result.returncode:
+        raise RuntimeError(f"a grammar's trial did not run: {result.stderr}")
+    return result.stdout
+
+
+def _refusal(rules: Rules, problem: str, cause: str) -> InvalidRequestError:
+    cause = " ".join(cause.split())[:500]
+    return InvalidRequestError(f"the grammar of {rules.field} {problem}: {cause}", rules.field)
