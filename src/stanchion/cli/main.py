@@ -11,6 +11,9 @@ from stanchion.types.errors import StartupError
 # Each command's module in this package, and its summary.
 COMMANDS = {
     "serve": ("serve", "serve a model over the OpenAI API"),
+    "run-batch": ("batch", "answer a file of requests, with no server"),
+    "bench": ("bench", "`bench serve` measures a running server"),
+    "chat": ("chat", "talk to a running server"),
 }
 
 

@@ -79,7 +79,8 @@ def _fate(flag: Flag, value: Any) -> Fate:
 def _show(value: Any) -> str:
     if isinstance(value, tuple):
         return " ".join(map(_show, value))
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    is_json = isinstance(value, dict | bool | None)
+    return json.dumps(value, separators=(",", ":")) if is_json else str(value)
 
 
 def _variable_fates() -> Iterator[Fate]:
