@@ -184,7 +184,9 @@ class Pass {
       }
       const float* own = queries(tile.head, tile.first_row) + first * op_.cache.key_size;
       with_count<kQueries>(count - first, [&](auto n) {
-        segment.template attend<n()>(own, rotation_stride_, visible, partials + first * stride_);
+        float* out = partials + first * stride_;
+        if (first == 0) segment.template attend<n(), true>(own, rotation_stride_, visible, out);
+        else segment.template attend<n(), false>(own, rotation_stride_, visible, out);
       });
     }
     return partials;

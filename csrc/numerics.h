@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <type_traits>
 
 #include "vec.h"
 
@@ -19,26 +18,14 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 // Combines the lanes in a fixed tree: each of the first half with its partner in the second.
-template <int Width, class T, class Combine>
-STANCHION_INLINE T fold_lanes(const T* lanes, Combine combine) {
-  if constexpr (Width == 2) {
-    return combine(lanes[0], lanes[1]);
+template <int Half = kLanes / 2, class V, class Combine>
+STANCHION_INLINE auto fold(V lanes, Combine combine) {
+  if constexpr (Half == 0) {
+    return lanes[0];
   } else {
-    typedef T Half __attribute__((vector_size(Width * 2)));
-    Half first, second;
-    std::memcpy(&first, lanes, sizeof first);
-    std::memcpy(&second, lanes + Width / 2, sizeof second);
-    T next[Width / 2];
-    store_as(next, combine(first, second));
-    return fold_lanes<Width / 2>(next, combine);
+    const V partners = shuffle(lanes, lanes, [](int lane) { return lane ^ Half; });
+    return fold<Half / 2>(combine(lanes, partners), combine);
   }
-}
-
-template <class V, class Combine>
-STANCHION_INLINE auto fold(V vector, Combine combine) {
-  std::remove_cvref_t<decltype(vector[0])> lanes[kLanes];
-  store_as(lanes, vector);
-  return fold_lanes<kLanes>(lanes, combine);
 }
 
 // Sums term(i) for i = 0, kLanes, ... below `count`. Lanes at or past `count` must be zero.
@@ -60,9 +47,9 @@ STANCHION_INLINE float sum(int count, Term term) {
 // The largest value that is not NaN, or minus infinity.
 STANCHION_INLINE float maximum(const float* values, int count) {
   Vec best = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) {
-    best = max(load_first(values + i, count - i, -kInfinity), best);
-  }
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) best = max(load(values + i), best);
+  if (i < count) best = max(load_first(values + i, count - i, -kInfinity), best);
   return fold(best, [](auto a, auto b) { return a > b ? a : b; });
 }
 

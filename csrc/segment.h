@@ -78,8 +78,8 @@ class Segment {
   }
 
   // A query's other rotations follow it `rotation_stride` apart. Neither bound of `visible`
-  // decreases from one query to the next.
-  template <int Queries>
+  // decreases from one query to the next. A cold pass, the first, fetches what comes next.
+  template <int Queries, bool Cold>
   void attend(const float* queries, size_t rotation_stride, const Visible* visible,
               float* partials) const {
     const int stride = Partial::floats(value_size_);
@@ -90,7 +90,7 @@ class Segment {
       int vectors = std::min(kVectors, int(end - run));
       while (run[vectors - 1].rotation != run->rotation) vectors--;
       with_count<kVectors>(vectors, [&](auto n) {
-        score<Queries, n()>(queries + run->rotation * rotation_stride, run, scores);
+        score<Queries, n(), Cold>(queries + run->rotation * rotation_stride, run, scores);
       });
       run += vectors;
     }
@@ -101,11 +101,11 @@ class Segment {
     const int shared_end = std::max(shared_begin, visible[0].end);
     for (int q = 0; q < Queries; q++) {
       const int stop = std::min(shared_begin, visible[q].end);
-      mix<1>(scores + q, visible[q].begin, stop, partials + q * stride);
+      mix<1, false>(scores + q, visible[q].begin, stop, partials + q * stride);
     }
-    mix<Queries>(scores, shared_begin, shared_end, partials);
+    mix<Queries, Cold>(scores, shared_begin, shared_end, partials);
     for (int q = 0; q < Queries; q++) {
-      mix<1>(scores + q, shared_end, visible[q].end, partials + q * stride);
+      mix<1, false>(scores + q, shared_end, visible[q].end, partials + q * stride);
     }
   }
 
@@ -142,14 +142,16 @@ class Segment {
     }
   }
 
-  template <int Queries, int Vectors>
-  void score(const float* queries, const Run* runs, Scores* scores) const {
+  template <int Queries, int Vectors, bool Cold>
+  STANCHION_KERNEL void score(const float* queries, const Run* runs, Scores* scores) const {
     Vec totals[Queries][Vectors] = {};
+    const T* starts[Vectors];
+    STANCHION_UNROLL for (int v = 0; v < Vectors; v++) starts[v] = runs[v].keys;
     for (size_t i = 0, size = key_size_, stride = page_size_; i < size; i++) {
       Vec keys[Vectors];
-      STANCHION_UNROLL for (int v = 0; v < Vectors; v++) keys[v] = load(runs[v].keys + i * stride);
-      if (i * kLanes * sizeof(T) % 64 == 0) {
-        STANCHION_UNROLL for (int v = 0; v < Vectors; v++) prefetch(runs[v].values + i * kLanes);
+      STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
+        keys[v] = load(starts[v] + i * stride);
+        if (Cold) prefetch(starts[v] + (i + size) * stride);  // the page's values
       }
       STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
         const Vec query = splat(queries[q * size + i]);
@@ -166,7 +168,7 @@ class Segment {
     }
   }
 
-  static void weigh(float* scores, Visible visible, Partial partial) {
+  static STANCHION_KERNEL void weigh(float* scores, Visible visible, Partial partial) {
     if (visible.begin >= visible.end) return;
     const int padded = round_up(visible.end, kLanes);
     std::fill_n(scores, visible.begin, -kInfinity);
@@ -179,17 +181,18 @@ class Segment {
     });
   }
 
-  template <int Queries>
-  void mix(const Scores* weights, int begin, int end, float* partials) const {
+  template <int Queries, bool Cold>
+  STANCHION_INLINE void mix(const Scores* weights, int begin, int end, float* partials) const {
     for (int column = 0; begin < end && column < value_size_; column += kVectors * kLanes) {
       with_count<kVectors>(ceil_div(value_size_ - column, kLanes), [&](auto vectors) {
-        mix_columns<Queries, vectors()>(weights, begin, end, column, partials);
+        mix_columns<Queries, vectors(), Cold>(weights, begin, end, column, partials);
       });
     }
   }
 
-  template <int Queries, int Vectors>
-  void mix_columns(const Scores* weights, int begin, int end, int column, float* partials) const {
+  template <int Queries, int Vectors, bool Cold>
+  STANCHION_KERNEL void mix_columns(const Scores* weights, int begin, int end, int column,
+                                    float* partials) const {
     const int size = value_size_, stride = Partial::floats(size);
     float* out = Partial(partials).mix() + column;
     Vec totals[Queries][Vectors];
@@ -206,7 +209,7 @@ class Segment {
         Vec values[Vectors];
         STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
           values[v] = load(run->values + at + v * kLanes);
-          if (v * kLanes * sizeof(T) % 64 == 0) prefetch(run->later_keys + at + v * kLanes);
+          if (Cold && v * kLanes * sizeof(T) % 64 == 0) prefetch(run->later_keys + at + v * kLanes);
         }
         STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
           const Vec weight = splat(weights[q][key]);

@@ -31,8 +31,8 @@ struct FloatTile {
   }
 
   template <int Rows>
-  static void multiply(const float* x, const Matrix& matrix, const uint8_t* panel, Lookahead ahead,
-                       Vec (*out)[2]) {
+  static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, const uint8_t* panel,
+                                        Lookahead ahead, Vec (*out)[2]) {
     Vec left[Rows] = {}, right[Rows] = {};
     const size_t step = (ahead.stride + 31) / 32;
     for (int base = 0; base < matrix.inputs; base += matrix.group, panel += matrix.group_bytes()) {
@@ -105,8 +105,8 @@ struct IntegerTile {
   }
 
   template <int Rows>
-  static void multiply(const float* tile, const Matrix& matrix, const uint8_t* panel,
-                       Lookahead ahead, Vec (*out)[2]) {
+  static STANCHION_KERNEL void multiply(const float* tile, const Matrix& matrix,
+                                        const uint8_t* panel, Lookahead ahead, Vec (*out)[2]) {
     const uint8_t* x = reinterpret_cast<const uint8_t*>(tile);
     Vec totals[Rows][2] = {};
     for (int base = 0; base < matrix.inputs; base += matrix.group, panel += matrix.group_bytes()) {

@@ -15,6 +15,8 @@
 #endif
 
 #define STANCHION_INLINE inline __attribute__((always_inline))
+// For an inner loop that needs every register to itself.
+#define STANCHION_KERNEL __attribute__((noinline))
 #define STANCHION_UNROLL _Pragma("GCC unroll 32")
 
 namespace STANCHION_ISA {
@@ -156,23 +158,29 @@ STANCHION_INLINE void store_first(T* to, Vec x, int count) {
 
 STANCHION_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 
-// Alternates the lanes of a and b, from lane First of each.
-template <int First, int... Lane>
-STANCHION_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+// Lane i of the result is lane Source{}(i) of a and b laid end to end.
+template <class V, class Source, int... Lane>
+STANCHION_INLINE V shuffle(V a, V b, Source, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, Source{}(Lane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(First + Lane / 2 + Lane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Ints{Source{}(Lane)...});
 #endif
 }
 
+template <class V, class Source>
+STANCHION_INLINE V shuffle(V a, V b, Source source) {
+  return shuffle(a, b, source, std::make_integer_sequence<int, kLanes>{});
+}
+
 STANCHION_INLINE void transpose(Vec (&rows)[kLanes]) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  constexpr auto zip_low = [](int lane) { return lane / 2 + lane % 2 * kLanes; };
+  constexpr auto zip_high = [](int lane) { return kLanes / 2 + lane / 2 + lane % 2 * kLanes; };
   STANCHION_UNROLL for (int round = 1; round < kLanes; round *= 2) {
     Vec next[kLanes];
     STANCHION_UNROLL for (int i = 0; i < kLanes / 2; i++) {
-      next[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], lanes);
-      next[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
+      next[2 * i] = shuffle(rows[i], rows[i + kLanes / 2], zip_low);
+      next[2 * i + 1] = shuffle(rows[i], rows[i + kLanes / 2], zip_high);
     }
     STANCHION_UNROLL for (int i = 0; i < kLanes; i++) rows[i] = next[i];
   }
@@ -206,6 +214,7 @@ class Dot {
       const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
       total_ = _mm256_add_epi32(total_, add_pairs(pairs));
     }
+    asm volatile("" : "+x"(total_));  // or the compiler gathers all the products first, and spills
   }
   Ints total(Ints zeros, int32_t minus_sum) const {
     const Ints centred = Bits == 4 ? zeros : (zeros - 128) & 0xffff;
