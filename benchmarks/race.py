@@ -1,0 +1,62 @@
+"""Races Stanchion against llama.cpp, in turn, through the same workloads.
+
+python -m benchmarks.race --peer LLAMA_CPP/build/bin [--results race.jsonl]
+"""
+
+import argparse
+import json
+import random
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.ceiling import Ceiling, Machine
+from benchmarks.models import REAL, folder_of
+from benchmarks.peer import PEER_FORMATS, gguf_file, serve_peer
+from benchmarks.workloads import WORKLOADS
+from tests.support.server import serve
+
+
+def race(
+    peer: Path, model: str, format: str, names: list[str], rounds: int
+) -> Iterator[dict[str, Any]]:
+    folder = folder_of(model)
+    flags = () if format == "16-bit" else ("--quantization", format)
+    with (
+        serve_peer(peer, gguf_file(peer, folder, model, format)) as url,
+        serve(folder, *flags) as ours,
+    ):
+        for name in names:
+            work, machine = WORKLOADS[name], Machine.measure()
+            seeds = [random.getrandbits(32) for _ in range(rounds)]  # so that no cache is warm
+            rates = [[work.tokens_per_second(u, seed) for u in (ours.url, url)] for seed in seeds]
+            own, theirs = map(statistics.median, zip(*rates, strict=True))
+            row = {"model": model, "format": format, "workload": name, "rounds": rounds}
+            row |= {"ours": round(own, 1), "llama.cpp": round(theirs, 1)}
+            row["ratio"] = round(statistics.median(a / b for a, b in rates), 2)
+            if format == "16-bit":
+                share = own / work.best_rate(Ceiling(folder, machine))
+                row |= {"of ceiling": round(share, 2), "machine": str(machine)}
+            yield row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", type=Path, required=True, help="the folder with llama-server")
+    parser.add_argument("--model", choices=[*REAL, "7B-widths"], default="135M")
+    parser.add_argument("--formats", nargs="+", choices=PEER_FORMATS, default=PEER_FORMATS)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--results", type=Path, help="append each row to this file, for the chart")
+    given = parser.parse_args()
+    for format in given.formats:
+        for row in race(given.peer, given.model, format, given.only, given.rounds):
+            print(json.dumps(row), flush=True)
+            if given.results:
+                with given.results.open("a") as file:
+                    print(json.dumps(row), file=file)
+
+
+if __name__ == "__main__":
+    main()
