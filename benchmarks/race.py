@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.ceiling import Ceiling, Machine
 from benchmarks.models import REAL, folder_of
 from benchmarks.peer import PEER_FORMATS, gguf_file, serve_peer
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Workload
 from tests.support.server import serve
 
 
@@ -28,17 +28,25 @@ def race(
         serve(folder, *flags) as ours,
     ):
         for name in names:
-            work, machine = WORKLOADS[name], Machine.measure()
-            seeds = [random.getrandbits(32) for _ in range(rounds)]  # so that no cache is warm
-            rates = [[work.tokens_per_second(u, seed) for u in (ours.url, url)] for seed in seeds]
-            own, theirs = map(statistics.median, zip(*rates, strict=True))
-            row = {"model": model, "format": format, "workload": name, "rounds": rounds}
-            row |= {"ours": round(own, 1), "llama.cpp": round(theirs, 1)}
-            row["ratio"] = round(statistics.median(a / b for a, b in rates), 2)
-            if format == "16-bit":
-                share = own / work.best_rate(Ceiling(folder, machine))
-                row |= {"of ceiling": round(share, 2), "machine": str(machine)}
-            yield row
+            runs = [_round(WORKLOADS[name], folder, ours.url, url) for _ in range(rounds)]
+            row = {key: round(statistics.median(run[key] for run in runs), 2) for key in runs[0]}
+            if format != "16-bit":
+                del row["of ceiling"]
+            yield {"model": model, "format": format, "workload": name, "rounds": rounds} | row
+
+
+def _round(work: Workload, folder: Path, our_url: str, peer_url: str) -> dict[str, float]:
+    """The ceiling is measured each round, since a shared machine's bandwidth drifts."""
+    machine, seed = Machine.measure(), random.getrandbits(32)  # new prompts find no warm cache
+    ours, theirs = (work.tokens_per_second(url, seed) for url in (our_url, peer_url))
+    return {
+        "ours": ours,
+        "llama.cpp": theirs,
+        "ratio": ours / theirs,
+        "of ceiling": ours / work.best_rate(Ceiling(folder, machine)),
+        "GB/s": machine.bytes_per_second / 1e9,
+        "GFLOP/s": machine.flops / 1e9,
+    }
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ constexpr int kWidth = 16;
 using Vec = float __attribute__((vector_size(kWidth)));
 
 constexpr size_t kBytes = 768 << 20;
-constexpr int kStreams = 4, kChains = 12, kSteps = 30'000'000, kTries = 7;
+constexpr int kStreams = 4, kChains = 12, kSteps = 10'000'000, kTries = 7;
 volatile float sink, factor = 0.999f;
 
 double read_rate(const Vec* buffer) {

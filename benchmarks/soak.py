@@ -1,0 +1,103 @@
+"""Good requests among bad ones, disconnects and worker kills. None may be lost or changed.
+
+python -m benchmarks.soak [--minutes 10] [--model MODEL]
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import psutil
+
+from benchmarks.models import REAL
+from tests.support.server import NGRAM, Server, serve
+
+# A small pool, so that pages are evicted and requests preempted all the time.
+FLAGS = (*NGRAM, "--max-model-len", 512, "--num-gpu-blocks-override", 48)
+STEM = "The tide came in, the tide went out, and the harbour master wrote it all down. "
+GOOD = [
+    {"prompt": STEM * n + "Then", "seed": n, "temperature": n % 2, "logprobs": 1}
+    | {"max_tokens": 40 + 10 * n, "ignore_eos": True}
+    for n in range(12)
+]
+BAD = [
+    {"prompt": ""},
+    {"prompt": [10**9]},
+    {"prompt": "\ud83d"},
+    {"prompt": [5] * 600},
+    {"temperature": float("nan")},
+    {"allowed_token_ids": [2], "min_tokens": 3},
+]
+ALLOWED_GROWTH = 1.05
+
+
+class Soak:
+    def __init__(self, server: Server, seconds: float) -> None:
+        self.server = server
+        self.wanted = [server.choice(**request) for request in GOOD]
+        self.deadline = time.monotonic() + seconds
+        self.counts: Counter[str] = Counter()
+        self.memory: list[tuple[int, int]] = []
+
+    def repeat(self, action: Callable[[], None], pause: float) -> None:
+        while time.monotonic() < self.deadline:
+            action()
+            self.counts[action.__name__] += 1
+            time.sleep(random.uniform(0.5, 1.5) * pause)
+
+    def good(self) -> None:
+        index = random.randrange(len(GOOD))
+        assert self.server.choice(**GOOD[index]) == self.wanted[index]
+
+    def streamed(self) -> None:
+        index = random.randrange(len(GOOD))
+        text = "".join(event["choices"][0]["text"] for event in self.server.stream(**GOOD[index]))
+        assert text == self.wanted[index]["text"]
+
+    def bad(self) -> None:
+        assert self.server.try_complete(**random.choice(BAD)).status_code == 400
+        assert self.server.status("/health") == 200
+
+    def disconnect(self) -> None:
+        prompt = random.choices(range(300, 330), k=random.randint(1, 100))
+        with closing(self.server.stream(prompt=prompt, max_tokens=400, ignore_eos=True)) as events:
+            next(events)
+
+    def kill(self) -> None:
+        """Measures first, when the worker is at its oldest."""
+        for worker in self.server.workers():
+            with suppress(psutil.NoSuchProcess):
+                self.memory.append((worker.parent().memory_info().rss, worker.memory_info().rss))
+                worker.kill()
+
+    def run(self) -> None:
+        roles = [(self.good, 0), (self.good, 0), (self.streamed, 0), (self.streamed, 0)]
+        roles += [(self.bad, 0.1), (self.disconnect, 0.3), (self.kill, 20)]
+        with ThreadPoolExecutor(len(roles)) as pool:
+            for role in [pool.submit(self.repeat, *role) for role in roles]:
+                role.result()
+        print("RESULT", dict(self.counts))
+        for name in ("vllm:num_preemptions", "vllm:spec_decode_num_accepted_tokens"):
+            print("RESULT", name, self.server.metric(f"{name}_total"))
+        assert self.server.metric("vllm:kv_cache_usage_perc") == 0
+        third = max(1, len(self.memory) // 3)
+        for name, sizes in zip(("server", "worker"), zip(*self.memory, strict=True), strict=True):
+            early, late = statistics.median(sizes[:third]), statistics.median(sizes[-third:])
+            print(
+                f"RESULT {name}: {early / 1e6:.0f} MB in the first third, {late / 1e6:.0f} in the last"
+            )
+            assert late < ALLOWED_GROWTH * early
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--model", default=REAL["135M"])
+    given = parser.parse_args()
+    with serve(given.model, *FLAGS) as running:
+        Soak(running, given.minutes * 60).run()
