@@ -1,11 +1,14 @@
 """Wires the parts into a running engine, for both `LLM` and the command line."""
 
 import asyncio
+import importlib.util
 import logging
+from dataclasses import replace
 
 from stanchion import hub
 from stanchion.cluster.group import WorkerGroup
 from stanchion.cluster.process import WorkerProcess
+from stanchion.cluster.ray import RayWorkers
 from stanchion.engine import sizing, supervisor
 from stanchion.engine.engine import Engine
 from stanchion.engine.model import ModelText
@@ -19,7 +22,7 @@ log = logging.getLogger(__name__)
 
 async def launch(config: EngineConfig, workers: WorkerGroup | None = None) -> Engine:
     """Returns once the model has computed a token. Raises StartupError."""
-    workers = workers or WorkerProcess()
+    workers = workers or _worker_group(config)
     try:
         return await _launch(config, workers)
     except BaseException as error:
@@ -29,19 +32,21 @@ async def launch(config: EngineConfig, workers: WorkerGroup | None = None) -> En
         raise
 
 
-def _refuse_unbuilt(config: EngineConfig) -> None:
-    for name, built in (
-        ("tensor_parallel_size", (1,)),
-        ("pipeline_parallel_size", (1,)),
-        ("distributed_executor_backend", ("mp", "uni")),
-    ):
-        if getattr(config, name) not in built:
-            flag = f"--{name.replace('_', '-')} {getattr(config, name)}"
-            raise StartupError(f"{flag} is not supported")
+def _worker_group(config: EngineConfig) -> WorkerGroup:
+    if config.grid.ranks > 1:
+        _require("torch", "a tensor or pipeline parallel size above 1")
+    if config.distributed_executor_backend != "ray":
+        return WorkerProcess(grid=config.grid)
+    _require("ray", "--distributed-executor-backend ray")
+    return RayWorkers(config.grid)
+
+
+def _require(package: str, feature: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise StartupError(f"{feature} needs {package}: pip install 'stanchion[distributed]'")
 
 
 async def _launch(config: EngineConfig, workers: WorkerGroup) -> Engine:
-    _refuse_unbuilt(config)
     cache_dir = config.download_dir
     folder = await asyncio.to_thread(hub.model_folder, config.model, config.revision, cache_dir)
     values = read_json(folder / "config.json")
@@ -74,6 +79,8 @@ async def _launch(config: EngineConfig, workers: WorkerGroup) -> Engine:
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
     device = loading.result()
+    # A restart must not fall back on another back end, which would give other bits.
+    worker_config = replace(worker_config, backend=device.backend, device=device.kind)
     cache = sizing.plan_cache(config, length, device)
     steps = sizing.plan_steps(config, cache, device, model.vocab_size, workers.steps_in_flight)
     engine = Engine(config, reading.result(), workers, worker_config, device, steps)
@@ -89,4 +96,11 @@ async def _launch(config: EngineConfig, workers: WorkerGroup) -> Engine:
         cache.pages * cache.page_size,
         steps.step_tokens,
     )
+    if config.grid.ranks > 1:
+        log.info(
+            "Split with a tensor size of %d and %d stages; the ranks hold %s MB",
+            config.grid.tensor_size,
+            config.grid.stages,
+            ", ".join(f"{size / 1e6:.1f}" for size in device.rank_bytes),
+        )
     return engine

@@ -1,103 +1,81 @@
-"""One worker in a child process."""
+"""Ranks as child processes of this one."""
 
-import asyncio
-import contextlib
 import os
-import signal
 import socket
-import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
 
-import msgspec
-
-from stanchion.types.errors import WorkerLostError
+from stanchion.cluster.child import Child
+from stanchion.cluster.group import STALL_SECONDS, Deliver, Send, WatchedGroup
+from stanchion.cluster.merge import merge_reports
+from stanchion.types.config import UNSPLIT, Grid, Rank
 from stanchion.worker import wire
 
 # -P keeps a stray module in the working directory from shadowing the package.
 WORKER_COMMAND = (sys.executable, "-P", "-m", "stanchion.worker")
-STALL_SECONDS = 30.0
-WATCH_TICKS = 30
+LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
+DEFAULTS = {
+    # Ranks know each other by address. PyTorch looks up their names only for its logs, which
+    # takes seconds where the resolver is out of reach, and then warns that it found none.
+    "RES_OPTIONS": "attempts:0",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "OMP_NUM_THREADS": "1",  # or a gather's copies would leave threads spinning on every core
+}
 
 
-class WorkerProcess:
-    steps_in_flight = 1
+class WorkerProcess(WatchedGroup):
+    """A process for each rank of the grid, all on this machine."""
 
     def __init__(
-        self, command: Sequence[str] = WORKER_COMMAND, stall_seconds: float = STALL_SECONDS
+        self,
+        command: Sequence[str] = WORKER_COMMAND,
+        stall_seconds: float = STALL_SECONDS,
+        grid: Grid = UNSPLIT,
     ) -> None:
-        self._command, self._stall_seconds = command, stall_seconds
-        self._cleanup = contextlib.AsyncExitStack()
+        super().__init__(partial(_start_grid, grid, command), grid.stages, stall_seconds)
 
-    async def start(self) -> None:
-        self._unanswered = self._silent_ticks = 0
-        self._froze = False
-        ours, theirs = socket.socketpair()
-        self._cleanup.callback(ours.close)
-        with theirs:
-            try:
-                self._process = subprocess.Popen(
-                    [*self._command, str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    start_new_session=True,  # Ctrl-C is for the server, which then drains
-                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy's pool goes unused
-                )
-            except OSError as error:
-                raise WorkerLostError(f"the worker could not be started: {error}") from None
-        self._cleanup.push_async_callback(self._kill)
-        self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
-        self._cleanup.callback(self._writer.transport.abort)
-        self._cleanup.callback(asyncio.create_task(self._watch()).cancel)
 
-    def send(self, command: wire.Command) -> None:
-        self._unanswered += 1
-        if not self._writer.is_closing():
-            self._writer.write(wire.frame(command))
+@asynccontextmanager
+async def _start_grid(grid: Grid, command: Sequence[str], deliver: Deliver) -> AsyncIterator[Send]:
+    if grid.ranks == 1:
+        async with Child("the worker", command, deliver, {}) as child:
+            yield child.send
+        return
+    # Bound here, since PyTorch would listen on every interface.
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        ranks = [Rank(grid, n, n, grid.ranks, listener.getsockname()) for n in range(grid.ranks)]
+        ranks[0] = replace(ranks[0], listener=listener.fileno())
+        interfaces = dict.fromkeys(INTERFACE_VARIABLES, LOOPBACK_INTERFACE)
+        async with start_ranks(ranks, command, interfaces, deliver) as send:
+            yield send
 
-    async def receive(self) -> wire.Answer:
-        while True:
-            try:
-                header = await self._reader.readexactly(wire.LENGTH.size)
-                body = await self._reader.readexactly(*wire.LENGTH.unpack(header))
-                answer: wire.Answer | wire.Working = wire.decode_answer(body)
-            except (asyncio.IncompleteReadError, OSError):
-                raise WorkerLostError(await self._cause_of_death()) from None
-            except msgspec.DecodeError as error:
-                raise WorkerLostError(f"the worker sent a broken answer: {error}") from None
-            self._silent_ticks = 0
-            if not isinstance(answer, wire.Working):
-                self._unanswered -= 1
-                return answer
 
-    async def stop(self) -> None:
-        await self._cleanup.aclose()
+@asynccontextmanager
+async def start_ranks(
+    ranks: Sequence[Rank], command: Sequence[str], interfaces: dict[str, str], deliver: Deliver
+) -> AsyncIterator[Send]:
+    children: list[Child] = []
+    environment = interfaces | {name: os.environ.get(name, v) for name, v in DEFAULTS.items()}
 
-    async def _watch(self) -> None:
-        # Ticks, not the clock, so that a pause of the whole machine is not held against it.
-        while self._silent_ticks < WATCH_TICKS:
-            await asyncio.sleep(self._stall_seconds / WATCH_TICKS)
-            self._silent_ticks = self._silent_ticks + 1 if self._unanswered else 0
-        self._froze = True
-        self._writer.transport.abort()
+    def send(command: wire.Command) -> None:
+        if isinstance(command, wire.Load):
+            for rank, child in zip(ranks, children, strict=True):
+                child.send(wire.Load(replace(command.config, rank=rank)))
+        else:
+            frame = wire.frame(command)
+            for child in children:
+                child.write(frame)
 
-    async def _cause_of_death(self) -> str:
-        if self._froze:
-            return f"the worker made no progress for {self._stall_seconds:g} s"
-        status = await self._exit_status(seconds=1)
-        if status is None:
-            return "the worker closed its socket"
-        if status < 0:
-            return f"the worker was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"the worker exited with status {status}"
-
-    async def _kill(self) -> None:
-        self._process.kill()
-        await self._exit_status(seconds=10)  # its memory must be back before another loads
-
-    async def _exit_status(self, seconds: float) -> int | None:
-        for _ in range(int(seconds * 100)):
-            if self._process.poll() is not None:
-                break
-            await asyncio.sleep(0.01)
-        return self._process.poll()
+    async with AsyncExitStack() as cleanup:
+        for rank, report in zip(ranks, merge_reports(len(ranks), deliver), strict=True):
+            descriptors = [] if rank.listener is None else [rank.listener]
+            child = Child(f"rank {rank.index}", command, report, environment, descriptors)
+            children.append(await cleanup.enter_async_context(child))
+        for child in children:
+            cleanup.callback(child.kill)  # all at once, or the later ones would cry out
+        yield send

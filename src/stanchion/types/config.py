@@ -60,6 +60,9 @@ class Grid:
         return self.tensor_size * self.stages
 
 
+UNSPLIT = Grid()
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class EngineConfig:
     """docs/configuration.md describes each field. None lets the engine choose."""
@@ -119,6 +122,10 @@ class EngineConfig:
         if self.distributed_executor_backend not in ("mp", "uni", "ray"):
             name = "distributed_executor_backend"
             raise checks.refuse(name, "mp or ray", self.distributed_executor_backend)
+        if self.distributed_executor_backend == "uni" and self.grid.ranks > 1:
+            raise checks.refuse(
+                "distributed_executor_backend", "mp or ray for a split model", "uni"
+            )
         if self.dtype not in DTYPES:
             raise checks.refuse("dtype", f"one of {', '.join(DTYPES)}", self.dtype)
         _ = self.speculation, self.graph_sizes  # reading them checks them
@@ -147,7 +154,7 @@ class EngineConfig:
 class Rank:
     """One worker's place in a grid, and on its host. The defaults describe a lone worker."""
 
-    grid: Grid = Grid()
+    grid: Grid = UNSPLIT
     index: int = 0
     device_index: int = 0  # among the accelerators that its process sees
     host_ranks: int = 1  # that share its host's cores and memory, itself included
@@ -191,6 +198,7 @@ class Device:
     step_tokens: int  # in a step short enough not to stall a stream
     balance_rows: int  # at which arithmetic takes as long as reading the weights
     rank_bytes: tuple[int, ...] = ()  # weight_bytes, rank by rank
+    kind: str = "cpu"  # as --device names it
 
 
 @dataclass(frozen=True, slots=True)

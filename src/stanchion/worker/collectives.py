@@ -15,6 +15,9 @@ from stanchion.types.config import Rank
 PATIENCE = datetime.timedelta(days=1)
 SENDS_AHEAD = 8  # passes that a stage may finish before the next has taken them
 
+# PyTorch 2.13 renamed it.
+_all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 class Collectives:
     def __init__(self, rank: Rank) -> None:
@@ -76,7 +79,7 @@ class Collectives:
     def _all_gather(self, shares: torch.Tensor) -> None:
         """Fill in the other ranks' shares."""
         own = shares[self._rank.shard]
-        dist.all_gather_into_tensor(shares.flatten(0, 1), own, self._group)
+        _all_gather_flat(shares.flatten(0, 1), own, self._group)
 
     def _receive(self, rows: torch.Tensor, source: int) -> None:
         dist.recv(rows, source)

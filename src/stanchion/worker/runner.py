@@ -1,7 +1,7 @@
 """Loads one rank's share of a model onto a back end, and executes steps on it."""
 
-import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from stanchion.ops import host
@@ -25,7 +25,7 @@ class Runner:
         self._stage = Stage(model, rank, self._peers)
         threads = config.threads or max(1, host.available_cores() // rank.host_ranks)
         self._backend: Backend = make_backend(
-            shard_of(self._stage, rank, self._peers), dataclasses.replace(config, threads=threads)
+            shard_of(self._stage, rank, self._peers), replace(config, threads=threads)
         )
 
     @property
@@ -36,11 +36,12 @@ class Runner:
         backend = self._backend
         device = backend.load(self._source)
         self._peers.meet(backend.device, backend.max_rows, self._stage.hidden_size)
-        if backend.device == "cpu":
+        kind, spare = backend.device.partition(":")[0], device.cache_bytes
+        if kind == "cpu":
             # Measured again, because the other ranks on this host have loaded too by now.
-            spare = min(device.cache_bytes, int(host.CACHE_SHARE * host.available_memory()))
-            device = dataclasses.replace(device, cache_bytes=spare // self._rank.host_ranks)
-        return device
+            spare = min(spare, int(host.CACHE_SHARE * host.available_memory()))
+            spare //= self._rank.host_ranks
+        return replace(device, kind=kind, cache_bytes=spare, rank_bytes=(device.weight_bytes,))
 
     def allocate(self, cache: CacheShape) -> None:
         self._page_size = cache.page_size

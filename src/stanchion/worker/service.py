@@ -1,8 +1,6 @@
 """A worker process: answers each command on its socket, in order, until the socket closes."""
 
-import ctypes
 import os
-import signal
 import socket
 import sys
 import threading
@@ -10,13 +8,15 @@ import time
 import traceback
 from collections.abc import Callable
 
-from stanchion.types.config import WorkerConfig
-from stanchion.types.errors import StartupError
+from stanchion.types.config import Rank, WorkerConfig
+from stanchion.types.errors import StartupError, WorkerLostError
 from stanchion.worker import wire
+from stanchion.worker.lifetime import die_with_parent
 from stanchion.worker.runner import Runner
 
 HEARTBEAT_SECONDS = 0.5
-PR_SET_PDEATHSIG = 1
+# A rank that dies makes its peers raise. They wait, so that the cause is heard first.
+BYSTANDER_SECONDS = 0.3
 
 
 class Service:
@@ -25,6 +25,7 @@ class Service:
     ) -> None:
         self._channel, self._make_runner = channel, make_runner
         self._runner: Runner | None = None
+        self._rank = Rank()
         self._sending = threading.Lock()
 
     def run(self) -> None:
@@ -33,16 +34,31 @@ class Service:
         while header := commands.read(wire.LENGTH.size):
             command = wire.decode_command(commands.read(*wire.LENGTH.unpack(header)))
             try:
-                answer = self._answer(command)
-            except StartupError as error:
-                answer = wire.Failed(str(error))
+                answer: wire.Report = self._answer(command)
             except Exception as error:
-                traceback.print_exc()
-                answer = wire.Failed(f"{type(error).__name__}: {error}")
+                answer = self._report_on(error)
             self._send(answer)
+            if isinstance(answer, wire.Lost):
+                return  # or the next step's rows would reach a rank that waits for this one's
+
+    def _report_on(self, error: Exception) -> wire.Failed | wire.Lost:
+        if isinstance(error, StartupError):
+            return wire.Failed(str(error))
+        if isinstance(error, WorkerLostError):
+            return wire.Lost(str(error))
+        is_alone, reason = self._rank.grid.ranks == 1, f"{type(error).__name__}: {error}"
+        time.sleep(0 if is_alone else BYSTANDER_SECONDS)
+        traceback.print_exception(error)
+        # One rank cannot fail a step alone: it has left the others in a collective.
+        return (
+            wire.Failed(reason)
+            if is_alone
+            else wire.Lost(f"rank {self._rank.index} raised {reason}")
+        )
 
     def _answer(self, command: wire.Command) -> wire.Answer:
         if isinstance(command, wire.Load):
+            self._rank = command.config.rank
             self._runner = self._make_runner(command.config)
             return wire.Loaded(self._runner.load())
         assert self._runner is not None
@@ -52,12 +68,16 @@ class Service:
         return wire.Executed(self._runner.execute(command.step))
 
     def _report_progress(self) -> None:
-        """Speaks only when the kernels have advanced: a live thread proves nothing about them."""
-        seen = 0
+        """Speaks only when the kernels have advanced: a live thread proves nothing about them.
+
+        Imports count too, since many ranks that import PyTorch at once can take minutes.
+        """
+        seen = None
         while True:
             time.sleep(HEARTBEAT_SECONDS)
-            if self._runner is not None and self._runner.progress != seen:
-                seen = self._runner.progress
+            progress = len(sys.modules), self._runner and self._runner.progress
+            if progress != seen:
+                seen = progress
                 self._send(wire.Working())
 
     def _send(self, message: wire.Message) -> None:
@@ -70,9 +90,7 @@ class Service:
 
 def main(make_runner: Callable[[WorkerConfig], Runner] = Runner) -> None:
     """Serve the engine on the socket whose descriptor is the last argument."""
-    if sys.platform == "linux":
-        # Even a frozen worker must die with its server. Elsewhere the closed socket ends it.
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     try:
         Service(socket.socket(fileno=int(sys.argv[-1])), make_runner).run()
     except ConnectionError:

@@ -68,11 +68,11 @@ def stage_layers(model: Model, stages: int) -> list[range]:
         totals.append(spent())
     model.logits(census, model.hidden_size)
     costs = [after - before for before, after in itertools.pairwise([*totals, spent()])]
-    ends = [0, *_balanced_ends(costs, stages)[:-1], model.layer_count]
+    ends = [0, *balanced_ends(costs, stages)[:-1], model.layer_count]
     return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
-def _balanced_ends(costs: Sequence[int], parts: int) -> list[int]:
+def balanced_ends(costs: Sequence[int], parts: int) -> list[int]:
     """Where each part ends. The last item, which is the head, stays in the last part."""
     before = [0, *itertools.accumulate(costs)]
     # For each number of items: the costs of its best split so far, dearest first, and the ends.

@@ -48,13 +48,21 @@ class Working(Message):
     """Not an answer: the command is slow, but it has made progress."""
 
 
+class Lost(Message):
+    """Not an answer: none will come, and the whole group must be replaced."""
+
+    reason: str
+
+
 Command = Load | Allocate | Execute
 Answer = Loaded | Allocated | Executed | Failed
+Report = Answer | Working | Lost
 
+encode = msgspec.msgpack.encode
 decode_command = msgspec.msgpack.Decoder(Command).decode
-decode_answer = msgspec.msgpack.Decoder(Answer | Working).decode
+decode_report = msgspec.msgpack.Decoder(Report).decode
 
 
 def frame(message: Message) -> bytes:
-    body = msgspec.msgpack.encode(message)
+    body = encode(message)
     return LENGTH.pack(len(body)) + body

@@ -40,7 +40,7 @@ class NativeBackend:
         self._weights = Weights(self._kernels, self._pool, census, source, round_inputs)
         core_flops = self._kernels.LANES * FLOPS_PER_LANE
         token_flops = census.flops_per_token + STEP_CONTEXT * census.flops_per_key
-        step_tokens = int(STEP_SECONDS * self._threads * core_flops / token_flops)
+        step_tokens = int(STEP_SECONDS * self._threads * core_flops / max(1, token_flops))
         value_bytes = 4 if self._cache_type == "float32" else 2
         return Device(
             backend="native",
@@ -50,7 +50,6 @@ class NativeBackend:
             cache_bytes=int(host.CACHE_SHARE * host.available_memory()),
             step_tokens=min(2048, max(32, step_tokens // 16 * 16)),
             balance_rows=round(core_flops / BYTES_PER_CORE),
-            rank_bytes=(self._weights.bytes,),
         )
 
     def allocate(self, cache: CacheShape) -> None:

@@ -1,0 +1,128 @@
+"""The process that drives Ray: it places the stages, then passes messages to and from them."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+import traceback
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from stanchion.cluster.child import read_body
+from stanchion.cluster.group import Deliver
+from stanchion.cluster.merge import merge_reports
+from stanchion.cluster.process import LOOPBACK
+from stanchion.cluster.ray import placement
+from stanchion.cluster.ray.actor import StageActor, take_all
+from stanchion.types.config import Grid, Rank, WorkerConfig
+from stanchion.types.errors import StartupError
+from stanchion.worker import wire
+from stanchion.worker.lifetime import die_with_parent
+
+PLACING_SECONDS = 180  # for which placing counts as progress
+
+
+def place(grid: Grid, config: WorkerConfig) -> tuple[list[Any], str]:
+    """An actor for each stage, with its ranks started, and the kind of device that they hold."""
+    placement.connect()
+    nodes = placement.live_nodes()
+    device = placement.choose_device(config, nodes)
+    bundle = placement.stage_bundle(grid, device, nodes)
+    group, others = placement.reserve(bundle, grid.stages), dict(bundle)
+    remote: Any = ray.remote(
+        num_cpus=others.pop("CPU", 0), num_gpus=others.pop("GPU", 0), resources=others
+    )(StageActor)
+    actors = [
+        remote.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, stage)).remote()
+        for stage in range(grid.stages)
+    ]
+    _start_ranks(grid, actors)
+    return actors, device
+
+
+def _start_ranks(grid: Grid, actors: list[Any]) -> None:
+    addresses = ray.get([actor.address.remote() for actor in actors])
+    if len(set(addresses)) == 1:
+        addresses = [LOOPBACK] * len(actors)
+    meeting_point = addresses[0], ray.get(actors[0].listen.remote(addresses[0]))
+    size, starts = grid.tensor_size, []
+    for stage, (actor, address) in enumerate(zip(actors, addresses, strict=True)):
+        neighbours = size * addresses.count(address)
+        ranks = [Rank(grid, stage * size + n, n, neighbours, meeting_point) for n in range(size)]
+        starts.append(actor.start.remote(ranks, address))
+    ray.get(starts)
+
+
+class Relay:
+    """Carries one stage's messages. Ray does not order an async actor's calls, so this does."""
+
+    def __init__(self, stage: int, actor: Any, deliver: Deliver) -> None:
+        self.commands: asyncio.Queue[bytes] = asyncio.Queue()
+        self._stage, self._actor, self._deliver = stage, actor, deliver
+        self._task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        try:
+            await asyncio.gather(self._send_commands(), self._fetch_reports())
+        except RayError as error:
+            self._deliver(wire.Lost(f"Ray lost stage {self._stage}: {_last_line(error)}"))
+
+    async def _send_commands(self) -> None:
+        while True:
+            await self._actor.send.remote(await take_all(self.commands))
+
+    async def _fetch_reports(self) -> None:
+        while True:
+            for report in await self._actor.reports.remote():
+                self._deliver(wire.decode_report(report))
+
+
+async def drive(grid: Grid, channel: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=channel, limit=1 << 24)
+
+    def deliver(report: wire.Report) -> None:
+        writer.write(wire.frame(report))
+
+    load = wire.decode_command(await read_body(reader))
+    assert isinstance(load, wire.Load)
+    placing = asyncio.create_task(asyncio.to_thread(place, grid, load.config))
+    for _ in range(PLACING_SECONDS):
+        deliver(wire.Working())
+        if (await asyncio.wait([placing], timeout=1))[0]:
+            break
+    relays = []
+    try:
+        actors, device = await placing
+    except StartupError as error:
+        deliver(wire.Failed(str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        deliver(wire.Failed(f"Ray could not place the workers: {_last_line(error)}"))
+    else:
+        reports = merge_reports(len(actors), deliver)
+        relays = [Relay(stage, actor, reports[stage]) for stage, actor in enumerate(actors)]
+        load = wire.Load(replace(load.config, device=device))
+    command = wire.encode(load)
+    while True:
+        for relay in relays:
+            relay.commands.put_nowait(command)
+        command = await read_body(reader)
+
+
+def _last_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
+
+
+def main() -> None:
+    die_with_parent()
+    tensor_size, stages, descriptor = map(int, sys.argv[1:])
+    with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):  # the engine is gone
+        asyncio.run(drive(Grid(tensor_size, stages), socket.socket(fileno=descriptor)))
+
+
+if __name__ == "__main__":
+    main()
