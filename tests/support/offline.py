@@ -9,6 +9,7 @@ from stanchion.types.config import CacheShape, SchedulerConfig, WorkerConfig
 from stanchion.types.request import Request
 from stanchion.types.step import GREEDY, Step
 from stanchion.worker.runner import Runner
+from tests.support.ranks import ThreadRanks
 from tests.support.tiny import VOCAB_SIZE
 
 MAX_LENGTH = 704
@@ -23,10 +24,13 @@ class Offline:
         page_size=16,
         tokens=8192,
         quantization=None,
+        grid=None,
         **steps,
     ):
         cache = CacheShape(-(-tokens // page_size), page_size, min(tokens, MAX_LENGTH))
-        self.runner = Runner(WorkerConfig(str(folder), dtype, threads, quantization))
+        config = WorkerConfig(str(folder), dtype, threads, quantization)
+        self.runner = ThreadRanks(config, grid) if grid else Runner(config)
+        self._runners = self.runner.runners if grid else [self.runner]
         self.device = self.runner.load()
         self.runner.allocate(cache)
         defaults = {"max_sequences": 64, "step_tokens": 4096, "balance_rows": 200}
@@ -37,8 +41,9 @@ class Offline:
 
     def spoil_cache(self):
         """Fill every page with NaN, so that reading an unwritten slot shows."""
-        for memory in self.runner._backend.cache_memory:
-            memory[:] = np.uint8(0xFF)
+        for runner in self._runners:
+            for memory in runner._backend.cache_memory:
+                memory[:] = np.uint8(0xFF)
 
     def run(self, requests):
         """For each request, the Drawn of its scored prompt tokens and then of its own."""
