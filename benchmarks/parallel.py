@@ -1,0 +1,67 @@
+"""Batch throughput of a model split two ways, against one worker, with one thread each.
+
+    python -m benchmarks.parallel [--model NAME] [--requests N] [--rounds N]
+
+It needs two idle cores. There is no HTTP, and every split must give the lone worker's tokens.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from stanchion import LLM, SamplingParams
+
+SPLITS: dict[str, dict[str, Any]] = {
+    "one worker": {},
+    "two stages": {"pipeline_parallel_size": 2},
+    "two tensor ranks": {"tensor_parallel_size": 2},
+}
+PROMPT_TOKENS = OUTPUT_TOKENS = 32
+
+
+def run(llm: LLM, requests: int, seed: int) -> tuple[float, list[list[int]]]:
+    """Output tokens a second, and the tokens."""
+    rng = random.Random(seed)
+    prompts = [
+        {"prompt_token_ids": rng.choices(range(100, 10000), k=PROMPT_TOKENS)}
+        for _ in range(requests)
+    ]
+    params = SamplingParams(temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True)
+    start = time.perf_counter()
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    rate = requests * OUTPUT_TOKENS / (time.perf_counter() - start)
+    return rate, [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--requests", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    rates: dict[str, list[float]] = {name: [] for name in SPLITS}
+    with ExitStack() as cleanup:
+        settings: dict[str, Any] = {"threads": 1, "max_model_len": 512, "backend": "native"}
+        engines = {
+            name: cleanup.enter_context(LLM(options.model, **settings, **split))
+            for name, split in SPLITS.items()
+        }
+        # The splits take turns, so that a change in the machine's speed falls on them alike.
+        for seed in range(options.rounds):
+            results = {name: run(llm, options.requests, seed) for name, llm in engines.items()}
+            for name, (rate, tokens) in results.items():
+                assert tokens == results["one worker"][1], f"{name} gave other tokens"
+                rates[name].append(rate)
+    for name, own in rates.items():
+        ratios = [rate / alone for rate, alone in zip(own, rates["one worker"], strict=True)]
+        print(
+            f"{name:18}{statistics.median(own):6.0f} tokens/s  {statistics.median(ratios):.2f} "
+            f"times one worker ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+
+
+if __name__ == "__main__":
+    main()
