@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: serve test lint simulate
+.PHONY: serve test lint simulate cross-check
 
 serve: .venv/installed
 	$(BIN)/stanchion serve $(MODEL) $(FLAGS)
@@ -19,6 +19,9 @@ lint: .venv/installed-dev
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.support.simulation --seeds 100000
+
+cross-check:
+	$(PYTHON) -m tests.kernels.cross_check
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

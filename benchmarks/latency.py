@@ -105,13 +105,13 @@ def health() -> str:
 
 
 def step() -> str:
-    """With one allowed row of work a step, nearly all the time is Python and messaging."""
-    with serve(folder_of("tiny-dual-chunk"), "--threads", 1) as server:
-        server.complete()
+    """The model does next to no work, so the time is that of Python and messaging."""
+    with serve(folder_of("minimal"), "--threads", 1) as server:
+        server.complete(prompt=[5])
         began = time.perf_counter()
         for _ in range(10):
-            server.complete(max_tokens=200, ignore_eos=True)
-    return f"a whole step of a tiny model: {(time.perf_counter() - began) / 2:.2f} ms"
+            server.complete(prompt=[5], max_tokens=200, ignore_eos=True)
+    return f"a whole step of a minimal model: {(time.perf_counter() - began) / 2:.2f} ms"
 
 
 def queue() -> str:

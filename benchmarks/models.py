@@ -48,6 +48,8 @@ RANDOM: dict[str, dict[str, Any]] = {
         "rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
         | {"mscale": 0.707, "mscale_all_dim": 0.707},
     },
+    "minimal": {"architectures": ["LlamaForCausalLM"], "vocab_size": 512, "num_attention_heads": 1}
+    | {"hidden_size": 16, "intermediate_size": 16},
     "tiny-dual-chunk": {
         "architectures": ["Qwen2ForCausalLM"],
         "vocab_size": 49152,

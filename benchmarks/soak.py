@@ -88,9 +88,7 @@ class Soak:
         third = max(1, len(self.memory) // 3)
         for name, sizes in zip(("server", "worker"), zip(*self.memory, strict=True), strict=True):
             early, late = statistics.median(sizes[:third]), statistics.median(sizes[-third:])
-            print(
-                f"RESULT {name}: {early / 1e6:.0f} MB in the first third, {late / 1e6:.0f} in the last"
-            )
+            print(f"RESULT {name}: {early / 1e6:.0f} MB early on, {late / 1e6:.0f} MB late")
             assert late < ALLOWED_GROWTH * early
 
 
