@@ -25,9 +25,8 @@ SMALL_FILES = [
 def model_folder(name: str, revision: str | None, cache: str | None) -> Path:
     if local := _local(name):
         return local
-    folder = _cached(name, revision, cache)
-    # The weights come last, so a folder that has them is whole.
-    if folder and (files := weight_files(folder)) and all(path.exists() for path in files):
+    folder = _cached(name, revision, cache, "config.json")
+    if folder and _is_whole(folder):
         return folder
     log.info("Downloading %s", name)
     folder = _download(name, revision, cache, SMALL_FILES)
@@ -39,9 +38,15 @@ def model_folder(name: str, revision: str | None, cache: str | None) -> Path:
 def tokenizer_folder(name: str, revision: str | None, cache: str | None) -> Path:
     return (
         _local(name)
-        or _cached(name, revision, cache)
+        or _cached(name, revision, cache, "tokenizer.json")
         or _download(name, revision, cache, SMALL_FILES)
     )
+
+
+def _is_whole(folder: Path) -> bool:
+    """We fetch the weights last, but another program may have fetched them without a tokenizer."""
+    weights = weight_files(folder)
+    return bool(weights) and all(p.exists() for p in weights) and any(folder.glob("tokenizer*"))
 
 
 def _local(name: str) -> Path | None:
@@ -55,11 +60,11 @@ def _local(name: str) -> Path | None:
     return None
 
 
-def _cached(name: str, revision: str | None, cache: str | None) -> Path | None:
+def _cached(name: str, revision: str | None, cache: str | None, file: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = try_to_load_from_cache(name, "tokenizer.json", cache, revision)
+        found = try_to_load_from_cache(name, file, cache, revision)
     except ValueError:
         raise StartupError(f"{name!r} is neither a folder nor a name on the Hub") from None
     return Path(found).parent if isinstance(found, str) else None
