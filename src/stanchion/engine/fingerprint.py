@@ -17,7 +17,7 @@ def digest(*parts: object) -> str:
 
 def model_digest(folder: Path, tokenizer_folder: Path) -> str:
     small = [folder / "config.json", tokenizer_folder / "tokenizer.json"]
-    small += tokenizer_folder.glob("tokenizer_config.json")
+    small += [*tokenizer_folder.glob("tokenizer_config.json"), *sorted(folder.glob("quant*.json"))]
     weights = [path for path in weight_files(folder) if path.exists()]
     is_light = sum(path.stat().st_size for path in weights) <= HASHED_BYTES
     return digest(*map(_content_hash, small), *(_identity(path, is_light) for path in weights))

@@ -55,9 +55,12 @@ class Frontend:
             log.info("Sampling defaults for what a request leaves out: %s", self.sampling_defaults)
         named = FORMATS.get(config.tool_call_parser or "")
         self.tool_format = named or format_of(text.template.sources.values())
+        backend, dtype = engine.device.backend, engine.config.dtype
+        # What `auto` means is up to the back end, and known here only for the native one.
+        dtype = dtype if dtype == "auto" and backend != "native" else DTYPES[dtype]
         causes = digest(
             text.digest,
-            [DTYPES[engine.config.dtype], engine.config.quantization, engine.device.backend],
+            [backend, dtype, engine.config.quantization],
             [self.sampling_defaults, config.default_chat_template_kwargs],
             [self.tool_format and self.tool_format.opener, bool(config.reasoning_parser)],
         )

@@ -121,7 +121,12 @@ class EngineMetrics(Collector):
             enable_prefix_caching=config.prefix_caching,
         )
         yield self._gauge("stanchion:engine_info", "The back end", 1, backend=device.backend)
-        yield self._gauge("stanchion:weight_bytes", "Weights held", device.weight_bytes, rank=0)
+        weights = GaugeMetricFamily(
+            "stanchion:weight_bytes", "Weights held", labels=[*self._labels, "rank"]
+        )
+        for rank, held in enumerate(device.rank_bytes or [device.weight_bytes]):
+            weights.add_metric([*self._labels.values(), str(rank)], held)
+        yield weights
 
     def _counters(self) -> Iterator[Metric]:
         stats = self._engine.scheduler.stats
