@@ -28,7 +28,7 @@ def rows(path):
 
 def test_each_line_gets_its_row_and_a_bad_one_fails_alone(tiny, server, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    greedy = {"max_tokens": 8, "temperature": 0}
+    greedy = {"max_tokens": 8.0, "temperature": 0}
     talk = {"messages": [{"role": "user", "content": "Hi"}], "guided_choice": ["yes"]}
     lines = [
         line("a", prompt="The ferry", stream=True, **greedy),

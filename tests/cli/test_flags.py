@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from stanchion.cli.serve import read_settings
 from stanchion.server.config import ServerConfig
 from stanchion.types.config import EngineConfig, Speculation
 from stanchion.types.errors import StartupError
+from tests.support.server import ROOT
 
 
 def read(line):
@@ -156,3 +158,11 @@ def test_a_dry_run_reads_no_weights_and_shows_no_key(tiny, tmp_path, capsys):
     assert "--swap-space 4 no effect" in shown and "hunter2" not in shown
     # Two layers of keys and values, for two heads of 12, in two bytes each.
     assert "192 bytes a token" in shown and f"{2**20 // 192 // 16 * 16:,} tokens" in shown
+
+
+def test_the_docs_name_every_flag_and_variable():
+    page = (ROOT / "docs/configuration.md").read_text()
+    groups = [*flags.ENGINE_FLAGS.values(), flags.SERVER_FLAGS, flags.OLDER_SPECULATION]
+    groups += [flags.IGNORED, [entry.flag for entry in flags.UNSUPPORTED]]
+    names = {f"--{flag.name}" for group in groups for flag in group} | set(flags.VARIABLES)
+    assert names <= set(re.findall(r"[\w-]+", page))

@@ -123,6 +123,7 @@ def test_r1_thinks_without_an_opening_tag_and_may_close_with_a_special_token(tin
     with faulty.serve_scripted(folder, tmp_path, "--reasoning-parser", "deepseek_r1") as r1:
         assert len(r1.dictate("1</think>2")) == 3
         assert chat(r1) == chat(r1, guided_regex="[0-9]") == ("1", "2", [], "stop")
+        assert chat(r1, **NO_THINKING) == chat(r1)  # its template has no way to turn it off
         assert r1.choice()["text"] == "12"
 
 

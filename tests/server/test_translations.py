@@ -83,6 +83,9 @@ def test_a_response_takes_a_schema_and_a_named_tool(server):
     choice = {"type": "function", "name": "weather"}
     (call,) = responses.create(**request, tools=[FUNCTION], tool_choice=choice).output
     assert set(json.loads(call.arguments)) == {"city"}
+    assert responses.create(**request, extra_body={"guided_regex": "x"}).output_text == "x"
+    with pytest.raises(openai.BadRequestError, match="n is not supported"):
+        responses.create(**request, extra_body={"n": 2})
     with pytest.raises(openai.BadRequestError, match="previous_response_id is not supported"):
         responses.create(**request, previous_response_id="resp_1")
 

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from stanchion.cli.batch_files import Line, Output, open_output, read_lines
 from stanchion.cli.parsing import Flag
 from stanchion.cli.settings import Settings
+from stanchion.engine.fingerprint import digest
 from stanchion.launch import launch
 from stanchion.server.app import POST_ROUTES
 from stanchion.server.body import parse_json
@@ -48,6 +49,10 @@ def main(arguments: Sequence[str]) -> int:
     first = next(lines, None)
     if first is None:
         raise StartupError(f"{source} holds no requests")
+    if first.content == b"[":
+        raise StartupError(
+            f"{source} is a JSON array; give one request a line, as `jq -c .[]` does"
+        )
     lines = itertools.chain([first], lines)
     total = sum(1 for _ in read_lines(source, job)) if source.is_file() else None
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save that is not saved
@@ -98,7 +103,7 @@ async def _row(frontend: Frontend, line: Line) -> bytes:
     try:
         if len(line.content) > limits.MAX_BODY_BYTES:
             raise BodyTooLargeError(f"the line is longer than {limits.MAX_BODY_BYTES} bytes")
-        fields = await frontend.offload(len(line.content), lambda: parse_json(line.content))
+        fields = await frontend.offload(len(line.content), lambda: parse_json(line.content, "line"))
         given = fields.get("custom_id")
         custom_id = given if type(given) is int else checks.text("custom_id", given)
         body = await _answer(frontend, line, fields)
@@ -121,12 +126,15 @@ async def _answer(frontend: Frontend, line: Line, fields: Json) -> Json:
         raise checks.refuse("method", "POST", fields["method"])
     if not isinstance(body, dict):
         raise checks.refuse("body", "an object", body)
-    request = body | {"stream": None, "stream_options": None}
-    # From the line, so that a job gives the same results however often it is interrupted.
-    if request.get("seed") in (None, -1):
-        request["seed"] = int(line.key[:15], 16)
-    size, handler = len(line.content), POST_ROUTES[url]
-    exchange = await frontend.offload(size, lambda: handler(frontend, request, line.key))
+
+    def prepare() -> Exchange | Json:
+        request = body | {"stream": None, "stream_options": None}
+        # From the line, so that a job gives the same results however often it is interrupted.
+        if request.get("seed") in (None, -1):
+            request["seed"] = int(digest(frontend.engine.config.seed, line.place, body)[:15], 16)
+        return POST_ROUTES[url](frontend, request, line.key)
+
+    exchange = await frontend.offload(len(line.content), prepare)
     if not isinstance(exchange, Exchange):
         return exchange
     await frontend.compile_grammar(exchange.jobs)

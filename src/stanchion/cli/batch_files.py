@@ -24,8 +24,9 @@ PADDING = " \t\r\n\ufeff\x1a\xa0"  # joined files have a byte-order mark in the 
 @dataclass(frozen=True, slots=True)
 class Line:
     number: int  # in the file, from 1
+    place: int  # among the lines that are not blank, from 0
     content: bytes  # in UTF-8, if the file's own encoding was sound
-    key: str  # of the job, the content and its place among the requests
+    key: str  # of the job, the place and the content
 
 
 def read_lines(path: Path, job: str) -> Iterator[Line]:
@@ -44,7 +45,7 @@ def read_lines(path: Path, job: str) -> Iterator[Line]:
                 rest = text.readline(limits.MAX_BODY_BYTES)
             if content := line.strip(PADDING).encode(errors="surrogateescape"):
                 key = hashlib.sha256(f"{job!a} {place} ".encode() + content).hexdigest()[:32]
-                yield Line(number, content, key)
+                yield Line(number, place, content, key)
                 place += 1
 
 

@@ -21,6 +21,7 @@ def describe(settings: Settings) -> str:
     fates = [
         (fate.given, f"no effect: {fate.outcome}" if fate.is_ignored else fate.outcome)
         for fate in settings.fates
+        if fate.given != "--dry-run"
     ]
     return f"Flags\n{_table(fates)}\n\nMemory plan\n{_table(list(_plan(settings.engine)))}"
 

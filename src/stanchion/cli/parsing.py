@@ -158,7 +158,8 @@ def _yaml_entries(path: Path) -> Iterator[tuple[str, list[str]]]:
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise StartupError(f"{path} is not valid YAML: {error}") from None
+        cause = str(error).replace('in "<byte string>", ', "at ")
+        raise StartupError(f"{path} is not valid YAML: {cause}") from None
     if not isinstance(typed, dict):
         raise StartupError(f"{path} must hold lines of the form `flag: value`")
     for key, value in typed.items():

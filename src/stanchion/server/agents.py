@@ -5,8 +5,8 @@ from typing import Any
 
 from stanchion.server.frontend import Frontend
 from stanchion.server.schemas import ChatBody
-from stanchion.text import reasoning
 from stanchion.text.layout import Layout
+from stanchion.text.reasoning import starts_in_thought
 from stanchion.text.tools import FORMATS, Calls
 from stanchion.types import checks, limits
 from stanchion.types.errors import InvalidRequestError
@@ -24,11 +24,8 @@ def layout_of(frontend: Frontend, body: ChatBody, prompt: str) -> Layout:
         if not can_think:
             problem = "thinking_token_budget needs a server started with --reasoning-parser"
             raise InvalidRequestError(problem, "thinking_token_budget")
-    thinks = (
-        can_think
-        and frontend.template_variables(body).get("enable_thinking") is not False
-        and reasoning.starts_in_thought(prompt, body.continue_final_message)
-    )
+    is_wanted = frontend.template_variables(body).get("enable_thinking") is not False
+    thinks = can_think and starts_in_thought(prompt, body.continue_final_message, is_wanted)
     return Layout(thinks, budget if thinks else None, _calls(frontend, body))
 
 

@@ -9,23 +9,28 @@ from stanchion.engine.generation import Delta
 from stanchion.server.chat import admit_chat
 from stanchion.server.exchange import Exchange, Json, event, reply_id
 from stanchion.server.frontend import Frontend
-from stanchion.server.schemas import ChatBody
+from stanchion.server.schemas import ChatBody, Unsupported
 from stanchion.text.pieces import merged
 from stanchion.types import checks
 from stanchion.types.errors import RequestError
 
-# vLLM's own fields, which mean the same on every route.
-EXTRA_FIELDS = (
-    *("model", "stream", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "ignore_eos"),
-    *("stop_token_ids", "allowed_token_ids", "bad_words", "skip_special_tokens", "priority"),
-    *("include_stop_str_in_output", "structured_outputs", "chat_template_kwargs", "cache_salt"),
-    *("thinking_token_budget", "request_id"),
-)
+# A chat's fields that these routes spell in their own way, and those whose output they cannot hold.
+TRANSLATED = ("messages", "tools", "tool_choice", "stream_options")
+INEXPRESSIBLE: Unsupported = {
+    "n": (1,),
+    "echo": (False,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_prompt_text": (False,),
+}
 
 
-def extra_fields(fields: Json) -> Json:
-    return {name: fields[name] for name in EXTRA_FIELDS if name in fields}
+def as_chat(fields: Json, translated: Json) -> Json:
+    """A chat's other fields, such as top_k and seed, mean the same on every route."""
+    others = {name: value for name, value in fields.items() if name not in TRANSLATED}
+    return others | {name: value for name, value in translated.items() if value is not None}
 
 
 def objects(name: str, value: object) -> list[Json]:

@@ -16,25 +16,25 @@ ERROR_PATH = re.compile(r"(.*?)(?: - at `(?:key` in `)?\$\.?(.*)`)?", re.DOTALL)
 MISSING_FIELD = re.compile(r"missing required field `(.*)`")
 
 
-def parse_json(body: bytes) -> dict[str, Any]:
+def parse_json(body: bytes, noun: str = "body") -> dict[str, Any]:
     if body.count(b"[") + body.count(b"{") > limits.MAX_CONTAINERS:
-        raise InvalidRequestError(f"the body has more than {limits.MAX_CONTAINERS} brackets")
+        raise InvalidRequestError(f"the {noun} has more than {limits.MAX_CONTAINERS} brackets")
     try:
-        value = _decode(body)
+        value = _decode(body, noun)
     except RecursionError:
         raise _too_deep(None) from None
     if not isinstance(value, dict):
-        raise InvalidRequestError("the body must be a JSON object")
+        raise InvalidRequestError(f"the {noun} must be a JSON object")
     for name, field in value.items():
         _check_nesting(name, field)
     return value
 
 
-def _decode(body: bytes) -> object:
+def _decode(body: bytes, noun: str) -> object:
     try:
         return msgspec.json.decode(body)
     except (msgspec.MsgspecError, ValueError) as error:
-        problem = f"the body is not valid JSON: {error}"
+        problem = f"the {noun} is not valid JSON: {error}"
     # Python's own clients send NaN and lone surrogates. The slower parser reads them, so that
     # the refusal can name their field.
     try:
@@ -65,9 +65,17 @@ def _too_deep(name: str | None) -> InvalidRequestError:
     return InvalidRequestError(problem, name)
 
 
+def _is_whole(value: float) -> bool:
+    return value.is_integer() and abs(value) < 2**53
+
+
 def convert(fields: dict[str, Any], schema: type[T]) -> T:
-    """Unknown fields are ignored, and null equals absent."""
-    given = {name: value for name, value in fields.items() if value is not None and name.isascii()}
+    """Unknown fields are ignored, null equals absent, and 4.0 is an integer."""
+    given = {
+        name: int(value) if isinstance(value, float) and _is_whole(value) else value
+        for name, value in fields.items()
+        if value is not None and name.isascii()
+    }
     try:
         return msgspec.convert(given, schema)
     except msgspec.ValidationError as error:

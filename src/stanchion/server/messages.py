@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from stanchion.server.blocks import (
+    INEXPRESSIBLE,
     Block,
     BlockExchange,
-    extra_fields,
+    as_chat,
     function_call,
     function_tool,
     objects,
@@ -33,7 +34,7 @@ DELTAS = {
 
 
 class MessagesBody(Body, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {"container": (), "mcp_servers": ([],)}
+    unsupported: ClassVar[Unsupported] = {**INEXPRESSIBLE, "container": (), "mcp_servers": ([],)}
 
     messages: list[dict[str, Any]]
     system: str | list[Any] | None = None
@@ -44,7 +45,7 @@ class MessagesBody(Body, kw_only=True):
     output_config: dict[str, Any] = msgspec.field(default_factory=dict)
 
 
-def _as_chat(frontend: Frontend, fields: Json) -> Json:
+def _translate(frontend: Frontend, fields: Json) -> Json:
     body = frontend.parse(fields, MessagesBody)
     messages = [{"role": "system", "content": body.system}] if body.system else []
     messages += [turn for message in body.messages for turn in _turns(message)]
@@ -62,8 +63,7 @@ def _as_chat(frontend: Frontend, fields: Json) -> Json:
     chat["include_reasoning"] = body.thinking.get("display") != "omitted"
     if format_ := body.output_config.get("format"):
         chat["response_format"] = {"type": "json_schema", "json_schema": format_}
-    given = {name: value for name, value in (chat | _tools(body)).items() if value is not None}
-    return extra_fields(fields) | given
+    return as_chat(fields, chat | _tools(body))
 
 
 def _tools(body: MessagesBody) -> Json:
@@ -102,13 +102,13 @@ def _turns(message: Json) -> Iterator[Json]:
 
 
 def count_tokens(frontend: Frontend, fields: Json, request_id: str | None = None) -> Json:
-    return {"input_tokens": tokenize(frontend, _as_chat(frontend, fields))["count"]}
+    return {"input_tokens": tokenize(frontend, _translate(frontend, fields))["count"]}
 
 
 class Message(BlockExchange):
     def __init__(self, frontend: Frontend, fields: Json, request_id: str | None = None) -> None:
         limit = {"max_tokens": checks.integer("max_tokens", fields.get("max_tokens"), 1)}
-        super().__init__(frontend, _as_chat(frontend, fields) | limit, "msg_", request_id)
+        super().__init__(frontend, _translate(frontend, fields) | limit, "msg_", request_id)
 
     def begin(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.result()}

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import msgspec
 
 from stanchion.server.blocks import (
+    INEXPRESSIBLE,
     Block,
     BlockExchange,
-    extra_fields,
+    as_chat,
     function_call,
     function_tool,
     objects,
@@ -31,12 +32,12 @@ TEXT_EVENTS = {
 
 class ResponsesBody(Body, kw_only=True):
     unsupported: ClassVar[Unsupported] = {
+        **INEXPRESSIBLE,
         "previous_response_id": (),
         "conversation": (),
         "prompt": (),
         "background": (False,),
         "truncation": ("disabled",),
-        "top_logprobs": (0,),
         "context_management": ([],),
         "include": ([], ["reasoning.encrypted_content"]),
     }
@@ -52,7 +53,7 @@ class ResponsesBody(Body, kw_only=True):
     metadata: dict[str, Any] | None = None
 
 
-def _as_chat(body: ResponsesBody) -> Json:
+def _translate(body: ResponsesBody) -> Json:
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     chat: Json = {
@@ -108,7 +109,7 @@ def _messages(items: list[Json]) -> list[Json]:
 class ModelResponse(BlockExchange):
     def __init__(self, frontend: Frontend, fields: Json, request_id: str | None = None) -> None:
         self._request = frontend.parse(fields, ResponsesBody)
-        chat = extra_fields(fields) | _as_chat(self._request)
+        chat = as_chat(fields, _translate(self._request))
         super().__init__(frontend, chat, "resp_", request_id)
         self._created = int(time.time())
         self._numbers = itertools.count()

@@ -10,11 +10,12 @@ OPEN, CLOSE = "<think>", "</think>"
 OVERRUN_TOKENS = 16  # that thinking may take past its budget, to finish a character
 
 
-def starts_in_thought(prompt: str, is_continued: bool) -> bool:
+def starts_in_thought(prompt: str, is_continued: bool, is_wanted: bool) -> bool:
     """R1's prompt opens the block, and Qwen3 opens its own unless the prompt has closed one."""
     if is_continued:
         return prompt.rfind(OPEN) > prompt.rfind(CLOSE)
-    return not prompt.rstrip().endswith(CLOSE)
+    ending = prompt.rstrip()
+    return ending.endswith(OPEN) or (is_wanted and not ending.endswith(CLOSE))
 
 
 class ThoughtReader:

@@ -1,6 +1,6 @@
 """Tries a grammar in a process of its own, since the compiler cannot be stopped or contained.
 
-A long chain of $refs overflows its stack, and a long regex keeps it busy for hours. The arguments
+A long chain of $refs overflows its stack, and a long regex keeps it busy without end. The arguments
 of `assemble` come as JSON on stdin. Out goes the whole grammar, or with REFUSED the reason.
 """
 
@@ -9,6 +9,7 @@ import resource
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 REFUSED = 3
@@ -16,6 +17,7 @@ CPU_SECONDS = 2
 MEMORY_BYTES = 2 << 30
 STACK_BYTES = 1 << 20  # a fraction of what the server's threads have
 STEPS = 8
+ALLOWED = 200  # in a logit bias
 
 # Masks are computed on the event loop. Past these, the request fails and the loop goes on.
 BOUNDS: dict[str, Any] = {
@@ -41,7 +43,7 @@ def assemble(lark: str, answer_format: Any, answer: str) -> str:
         llguidance.LLTokenizer("byte"), source, log_level=0, limits=bounds
     )
     for _ in range(STEPS):
-        byte = matcher.compute_logit_bias()[:256].find(200)
+        byte = matcher.compute_logit_bias()[:256].find(ALLOWED)
         if byte < 0 or not matcher.consume_token(byte):
             break
     if matcher.is_error():
@@ -50,14 +52,17 @@ def assemble(lark: str, answer_format: Any, answer: str) -> str:
 
 
 def main() -> int:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    for kind, most in (
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_CPU, CPU_SECONDS),
+        (resource.RLIMIT_AS, MEMORY_BYTES),
+    ):
+        with suppress(ValueError):  # the limit is lower already
+            resource.setrlimit(kind, (most, most))
     threading.stack_size(STACK_BYTES)
     try:
         print(ThreadPoolExecutor(1).submit(assemble, *json.load(sys.stdin)).result())
-    except (ValueError, LookupError, RecursionError) as error:
+    except (ValueError, LookupError, RecursionError, MemoryError) as error:
         print(ascii(str(error))[1:-1].replace("\\n", " "))
         return REFUSED
     return 0
