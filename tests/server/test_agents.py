@@ -83,7 +83,7 @@ def test_forced_calls_fit_their_schema_whatever_the_model_wants(qwen, server, ch
     for running in qwen, server:
         for _, content, ((name, arguments),), reason in chat(running, **fields, **NO_THINKING):
             assert (content, name, reason) == (None, "weather", ending)
-            assert json.loads(arguments) in ({"city": "Oslo"}, {"city": "Rome"})
+            assert arguments in ('{"city": "Oslo"}', '{"city": "Rome"}')
     assert server.log().count("ignores tools") == 1 and "ignores tools" not in qwen.log()
 
 

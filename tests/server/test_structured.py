@@ -36,6 +36,10 @@ def test_each_kind_of_shape_holds_under_both_names(server, kind):
     assert all(re.fullmatch(pattern, c["text"]) and c["finish_reason"] == "stop" for c in new)
 
 
+def test_a_grammar_may_be_in_lark(server):
+    assert server.choice(guided_grammar='?start: "a" B\nB: /b/')["text"] == "ab"
+
+
 def test_json_cannot_run_on_in_whitespace(server):
     blanks = {server.ok("/tokenize", prompt=char)["tokens"][0]: 100 for char in " \n\t\r"}
     format_ = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}

@@ -146,7 +146,7 @@ def _pass_trial(rules: Rules) -> str:
         start_new_session=True,  # Ctrl-C starts a drain, which must not fail this request
     )
     if result.returncode == trial.REFUSED:
-        raise _refusal(rules, "is not valid", result.stdout)
+        raise _refusal(rules, "is not valid", json.loads(result.stdout))
     if result.returncode < 0:
         raise _refusal(rules, "is too complex", "compiling it ran out of time, memory or stack")
     if result.returncode:
@@ -155,5 +155,6 @@ def _pass_trial(rules: Rules) -> str:
 
 
 def _refusal(rules: Rules, problem: str, cause: str) -> InvalidRequestError:
-    cause = " ".join(cause.split())[:500]
+    cause = cause.replace("NoExtensionBias", "no token of this model can go on with it")
+    cause = " ".join(cause.replace("<non-verbose/>", "").split())[:500]
     return InvalidRequestError(f"the grammar of {rules.field} {problem}: {cause}", rules.field)

@@ -13,7 +13,9 @@ from stanchion.types.errors import InvalidRequestError
 from stanchion.types.structured import StructuredOutputsParams
 
 # Room to indent, but none to run on.
-JSON_OPTIONS = {"whitespace_pattern": r"\x20|\x0A[\x20\x09]{0,20}"}
+INDENTED = {"whitespace_pattern": r"\x20|\x0A\x20{0,20}"}
+# As chat templates write calls.
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_TEXT = r"/(.|\n)*/"
 
 
@@ -53,11 +55,12 @@ def _answer(shape: StructuredOutputsParams) -> tuple[str, str]:
     if shape.regex is not None:
         return "regex", shape.regex
     if shape.grammar is not None:
-        return "grammar", shape.grammar
+        return "gbnf" if "::=" in shape.grammar else "lark", shape.grammar
     if shape.choice is not None:
         # One terminal, since the parser takes far fewer alternatives than the lexer.
         return "lark", f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, shape.choice))}"
-    return "json", _schema(shape.json if isinstance(shape.json, Mapping) else {"type": "object"})
+    schema = shape.json if isinstance(shape.json, Mapping) else {"type": "object"}
+    return "json", _schema(schema, INDENTED)
 
 
 def _call_rules(calls: Calls, has_answer: bool) -> list[str]:
@@ -66,7 +69,7 @@ def _call_rules(calls: Calls, has_answer: bool) -> list[str]:
     for i, (name, schema) in enumerate(calls.schemas.items()):
         head = f'{{"name": {_literal(name)}, "{format_.arguments_key}": '
         lines.append(f'call_{i}: {_literal(head)} arguments_{i} "}}"')
-        lines.append(f"arguments_{i}: %json {_schema(schema)}")
+        lines.append(f"arguments_{i}: %json {_schema(schema, ONE_LINE)}")
     opener, closer = _literal(format_.opener), _literal(format_.closer)
     if format_.is_bare:
         # The lexer is greedy, so only the opener can tell a call from an answer in JSON.
@@ -89,5 +92,5 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _schema(schema: Mapping[str, Any]) -> str:
-    return json.dumps({**schema, "x-guidance": JSON_OPTIONS}, ensure_ascii=False, allow_nan=False)
+def _schema(schema: Mapping[str, Any], spacing: Mapping[str, object]) -> str:
+    return json.dumps({**schema, "x-guidance": spacing}, ensure_ascii=False, allow_nan=False)

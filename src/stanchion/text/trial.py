@@ -1,7 +1,7 @@
 """Tries a grammar in a process of its own, since the compiler cannot be stopped or contained.
 
 A long chain of $refs overflows its stack, and a long regex keeps it busy without end. The arguments
-of `assemble` come as JSON on stdin. Out goes the whole grammar, or with REFUSED the reason.
+of `assemble` come as JSON on stdin. Out goes the whole grammar, or with REFUSED why not.
 """
 
 import json
@@ -63,7 +63,7 @@ def main() -> int:
     try:
         print(ThreadPoolExecutor(1).submit(assemble, *json.load(sys.stdin)).result())
     except (ValueError, LookupError, RecursionError, MemoryError) as error:
-        print(ascii(str(error))[1:-1].replace("\\n", " "))
+        print(json.dumps(str(error)))
         return REFUSED
     return 0
 
