@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import faulty
+from tests.support.agents import DEAD_END
 from tests.support.server import NGRAM, eventually, serve
 from tests.support.tiny import EOS, token_ids
 
@@ -77,6 +78,13 @@ def chain(length):
 def test_a_bad_grammar_is_refused_by_name(server, field, value, cause):
     error = server.try_complete(stream=True, **{field: value}).json()["error"]
     assert (error["code"], error["param"]) == (400, field) and cause in error["message"]
+
+
+def test_a_grammar_that_outgrows_a_step_ends_its_own_request(server):
+    (y,) = server.ok("/tokenize", prompt="y")["tokens"]
+    error = server.try_complete(guided_grammar=DEAD_END, logit_bias={y: 100}).json()["error"]
+    assert error["code"] == 400 and "guided_grammar could not be followed" in error["message"]
+    assert server.choice(guided_grammar=DEAD_END, logit_bias={y: -100})["text"] == "x"
 
 
 def test_grammars_that_never_compile_hold_up_nobody(server):

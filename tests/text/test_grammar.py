@@ -9,6 +9,7 @@ from stanchion.text.reasoning import ThinkingBudget
 from stanchion.text.rules import rules_for
 from stanchion.text.tokenizer import Tokenizer
 from stanchion.types.request import ANY_TOKEN
+from tests.support.agents import DEAD_END
 from tests.support.tiny import EOS
 
 
@@ -52,6 +53,14 @@ def test_forced_text_is_spelled_exactly_by_a_tokenizer_that_adds_spaces(sentence
     while (allowed := members(constraint.allowed(tokens))) != [EOS]:
         tokens = [*tokens, allowed[-1]]
     assert tokenizer.spell(tokens) == text.encode()
+
+
+def test_a_draft_that_meets_a_dead_end_does_no_harm(tiny):
+    tokenizer = Tokenizer(tiny)
+    constraint = FollowsGrammar(compiled(tokenizer, grammar=DEAD_END), 1 << EOS, False)
+    assert constraint.allowed(tokenizer.encode("y"))
+    assert not constraint.allowed(tokenizer.encode("ya"))
+    assert members(constraint.allowed(tokenizer.encode("x"))) == [EOS]
 
 
 def test_a_thinking_budget_waits_for_a_whole_character(tiny):

@@ -3,7 +3,7 @@
 import random
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stanchion.core.constraints import BadWords, MinTokens, OnlyTokens, bit_set
 from stanchion.engine.model import ModelText
@@ -73,25 +73,23 @@ class Admission:
             raise InvalidRequestError(problem, "n")
         top = self.top_logprobs("logprobs", params.logprobs) or 0
         prompt_top = self.top_logprobs("prompt_logprobs", params.prompt_logprobs)
-        stop_tokens = frozenset(self._ids("stop_token_ids", params.stop_token_ids or []))
+        salt, priority = _salt(options.cache_salt), checks.integer("priority", options.priority)
         layout, grammar = options.layout, self._grammar(params, options)
+        stops = frozenset(self._ids("stop_token_ids", params.stop_token_ids or []))
         # Nothing can follow a finished grammar, so there ignore_eos only puts the end off.
         if grammar or not params.ignore_eos:
-            stop_tokens |= self._eos_tokens
-        shared = self._constraints(params, stop_tokens, layout)
+            stops |= self._eos_tokens
+        shared, ends = self._constraints(params, stops, layout), bit_set(stops)
         skipped = self._hidden if grammar or layout != PLAIN else self._tokenizer.special_ids
         skipped = skipped if params.skip_special_tokens else frozenset()
+        common = self._sampler(params)
 
-        ends = bit_set(stop_tokens)
-
-        def constraints() -> tuple[Constraint, ...]:
+        def request(prompt: Sequence[int], max_tokens: int, seed: int, choice: int) -> Request:
+            sampler = replace(common, seed=seed, choice=choice, prompt_length=len(prompt))
             own = [FollowsGrammar(grammar, ends, params.ignore_eos)] if grammar else []
-            return (*shared, *own)
-
-        bias = params.logit_bias or {}
-        bias_ids = array("i", self._ids("logit_bias", list(bias))).tobytes()
-        bias_values = array("f", bias.values()).tobytes()
-        salt, priority = _salt(options.cache_salt), checks.integer("priority", options.priority)
+            return Request(
+                prompt, sampler, max_tokens, stops, (*shared, *own), top, prompt_top, salt, priority
+            )
 
         jobs, total = [], 0
         for given in prompts:
@@ -100,37 +98,7 @@ class Admission:
             _check_total(total, prompt_top, options.field)
             max_tokens = self._room(len(prompt), params, options.field)
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
-            samplers = (
-                Sampler(
-                    seed=seed,
-                    choice=choice,
-                    temperature=0.0 if params.is_greedy else params.temperature,
-                    top_k=params.top_k if 0 < params.top_k < self.vocab_size else 0,
-                    top_p=params.top_p,
-                    min_p=params.min_p,
-                    repetition_penalty=params.repetition_penalty,
-                    frequency_penalty=params.frequency_penalty,
-                    presence_penalty=params.presence_penalty,
-                    prompt_length=len(prompt),
-                    bias_ids=bias_ids,
-                    bias_values=bias_values,
-                )
-                for choice in range(params.n)
-            )
-            requests = [
-                Request(
-                    prompt,
-                    s,
-                    max_tokens,
-                    stop_tokens,
-                    constraints(),
-                    top,
-                    prompt_top,
-                    salt,
-                    priority,
-                )
-                for s in samplers
-            ]
+            requests = [request(prompt, max_tokens, seed, choice) for choice in range(params.n)]
             jobs.append(Job(text, prompt, params, requests, layout, skipped, grammar))
         return jobs
 
@@ -145,6 +113,20 @@ class Admission:
 
     def _ids(self, name: str, ids: object) -> list[int]:
         return checks.token_ids(name, ids, self.vocab_size)
+
+    def _sampler(self, params: SamplingParams) -> Sampler:
+        bias = params.logit_bias or {}
+        return Sampler(
+            temperature=0.0 if params.is_greedy else params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self.vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            bias_ids=array("i", self._ids("logit_bias", list(bias))).tobytes(),
+            bias_values=array("f", bias.values()).tobytes(),
+        )
 
     def _grammar(self, params: SamplingParams, options: Options) -> Grammar | None:
         rules = rules_for(params.structured_outputs, options.layout, options.shape_field)

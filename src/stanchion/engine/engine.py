@@ -139,6 +139,8 @@ class Engine:
         if update.error:
             if isinstance(update.error, RequestFaultError):
                 log.warning("A request failed: %s", update.error)
+            elif (grammar := generation.job.grammar) and grammar.dead_end:
+                update.error = grammar.dead_end
             self._fail(reply, update.error)
         return None
 

@@ -91,6 +91,7 @@ class Grammar:
 
     def __init__(self, compiler: GrammarCompiler, rules: Rules) -> None:
         self.rules, self._compiler = rules, compiler
+        self.dead_end: InvalidRequestError | None = None  # why it last allowed no token
         self._start = compiler.cached(rules)
 
     @property
@@ -118,7 +119,10 @@ class FollowsGrammar:
         matcher = self._move_to(generated)
         text = int.from_bytes(matcher.compute_bitmask(), "little") & ~self._ends
         if matcher.is_error():
-            raise _refusal(self._grammar.rules, "could not be followed", matcher.get_error())
+            # Not raised, since only a draft may have come this way.
+            rules, cause = self._grammar.rules, matcher.get_error()
+            self._grammar.dead_end = _refusal(rules, "could not be followed", cause)
+            return 0
         may_end = matcher.is_accepting() and not (self._ends_late and text)
         return text | self._ends if may_end else text
 
@@ -128,7 +132,7 @@ class FollowsGrammar:
         shared = min(len(consumed), len(generated))
         while shared and consumed[:shared] != generated[:shared]:
             shared -= 1
-        # A few kinds of Lark rule cannot be rolled back, and start again instead.
+        # A dead end cannot be rolled back, nor can a few kinds of Lark rule.
         if matcher is None or not matcher.rollback(len(consumed) - shared):
             matcher, shared = self._grammar.new_matcher(), 0
         matcher.consume_tokens(list(generated[shared:]))
