@@ -91,7 +91,7 @@ def health() -> str:
         ("/v1/completions", {"prompt": "a", "user": [[0]] * 490_000}),
         ("/v1/completions", {"prompt": ["a b c"] * 2048, "n": 2, "stream": True, "max_tokens": 1}),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a" * 900}] * 16_000}),
-        ("/tokenize", {"prompt": "word " * 600_000}),
+        ("/tokenize", {"prompt": "word " * 400_000}),
     ]
     bodies = [(path, json.dumps(body, separators=(",", ":"))) for path, body in heavy * 2]
     with serve(folder_of("tiny-dual-chunk")) as server, ThreadPoolExecutor(len(bodies)) as pool:

@@ -122,6 +122,11 @@ def test_a_huge_body_is_refused_whether_or_not_its_length_is_declared(server):
         assert server.http.post("/tokenize", content=content, headers=JSON).status_code == 413
 
 
+def test_a_long_text_is_refused_by_tokenize_but_fits_if_its_tokens_are_long(server):
+    assert refusal(server.post("/tokenize", prompt="a" * 2_000_001))["param"] == "prompt"
+    assert server.complete(prompt="<|endoftext|>" * 1000)["usage"]["prompt_tokens"] == 1000
+
+
 def test_only_json_is_taken(server):
     assert "Content-Type" in refusal(server.http.post("/tokenize", data={"prompt": "a"}))["message"]
 

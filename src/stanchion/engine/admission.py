@@ -17,6 +17,9 @@ from stanchion.types.request import Constraint, Request
 from stanchion.types.sampling import SamplingParams
 from stanchion.types.step import Sampler
 
+CHARS_PER_TOKEN = 6  # above most texts' mean, so that a prompt that fits is tokenised once
+CUT_MARGIN = 256  # tokens that cutting a text through a word might change
+
 
 @dataclass(frozen=True, slots=True)
 class Options:
@@ -57,8 +60,6 @@ class Admission:
         self._eos_tokens = frozenset(token for token in text.eos_tokens if token < vocab_size)
         self._max_logprobs = vocab_size if max_logprobs == -1 else min(max_logprobs, vocab_size)
         self._seeds = random.Random(seed)
-        # No longer text can fit, so it is refused before the slow work of tokenising it.
-        self._max_chars = max_length * text.tokenizer.longest_token
         self._hidden = text.tokenizer.special_ids - set(map(text.tokenizer.token_id, MARKS))
         eos = min(self._eos_tokens, default=0)
         self._grammars = GrammarCompiler(text.tokenizer, vocab_size, eos, self._hidden)
@@ -161,12 +162,9 @@ class Admission:
         side = params.truncation_side or self._tokenizer.config.get("truncation_side", "left")
         text = given if isinstance(given, str) else None
         if text is not None:
-            if len(text) > self._max_chars:
-                if keep is None:
-                    raise self._too_long(f"the prompt has {len(text)} characters", options.field)
-                text = text[-self._max_chars :] if side == "left" else text[: self._max_chars]
-            text = checks.text(options.field, text)
-            given = self._tokenizer.encode(text, options.add_special_tokens)
+            given, is_whole = self._encode_enough(checks.text(options.field, text), side, options)
+            if not is_whole and keep is None:
+                raise self._too_long(f"the prompt has {len(text)} characters", options.field)
         ids = checks.items(options.field, given)
         if keep is not None and len(ids) > keep:
             text, ids = None, ids[-keep:] if side == "left" else ids[:keep]
@@ -175,6 +173,20 @@ class Admission:
             raise InvalidRequestError(problem, options.field)
         self._room(len(ids), params, options.field)
         return text, array("i", self._ids(options.field, ids))
+
+    def _encode_enough(self, text: str, side: str, options: Options) -> tuple[list[int], bool]:
+        """Its tokens, or those of its kept end if that alone overflows; and whether it is whole.
+
+        Tokenising takes a hundred times a text's size in memory, so the context must bound it.
+        """
+        enough = self.max_length + CUT_MARGIN
+        size = CHARS_PER_TOKEN * enough
+        while True:
+            part = text[-size:] if side == "left" else text[:size]
+            ids = self._tokenizer.encode(part, options.add_special_tokens)
+            if size >= len(text) or len(ids) > enough:
+                return ids, size >= len(text)
+            size *= 2
 
     def _kept_tokens(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens == -1:

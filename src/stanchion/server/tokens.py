@@ -3,7 +3,8 @@
 from stanchion.server.exchange import Json
 from stanchion.server.frontend import Frontend
 from stanchion.server.schemas import DetokenizeBody, TokenizeBody, TokenizeChatBody
-from stanchion.types import checks
+from stanchion.types import checks, limits
+from stanchion.types.errors import InvalidRequestError
 
 
 def tokenize(frontend: Frontend, fields: Json, request_id: str | None = None) -> Json:
@@ -11,10 +12,13 @@ def tokenize(frontend: Frontend, fields: Json, request_id: str | None = None) ->
     body: TokenizeBody | TokenizeChatBody
     if fields.get("messages") is None:
         body = frontend.parse(fields, TokenizeBody)
-        text = checks.text("prompt", body.prompt)
+        field, text = "prompt", body.prompt
     else:
         body = frontend.parse(fields, TokenizeChatBody)
-        text = checks.text("messages", frontend.render(body))
+        field, text = "messages", frontend.render(body)
+    most = max(limits.MAX_TOKENIZE_CHARS, 8 * engine.admission.max_length)
+    if len(checks.text(field, text)) > most:
+        raise InvalidRequestError(f"{field} has {len(text)} characters; the limit is {most}", field)
     tokenizer = engine.text.tokenizer
     tokens = tokenizer.encode(text, body.add_special_tokens)
     return {

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -110,11 +109,6 @@ class Tokenizer:
     @property
     def size(self) -> int:
         return int(self._backend.get_vocab_size())
-
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters."""
-        return max(map(len, self._backend.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call, unlike `encode`, lets other threads run.
