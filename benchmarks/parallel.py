@@ -19,7 +19,9 @@ SPLITS: dict[str, dict[str, Any]] = {
     "two stages": {"pipeline_parallel_size": 2},
     "two tensor ranks": {"tensor_parallel_size": 2},
 }
-PROMPT_TOKENS = OUTPUT_TOKENS = 32
+# The default step is short, for the sake of streams, and would admit the batch a request at a time.
+SETTINGS: dict[str, Any] = {"threads": 1, "device": "cpu", "max_num_batched_tokens": 256}
+PROMPT_TOKENS = OUTPUT_TOKENS = 16
 
 
 def run(llm: LLM, requests: int, seed: int) -> tuple[float, list[list[int]]]:
@@ -39,14 +41,13 @@ def run(llm: LLM, requests: int, seed: int) -> tuple[float, list[list[int]]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--requests", type=int, default=32)
+    parser.add_argument("--requests", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     rates: dict[str, list[float]] = {name: [] for name in SPLITS}
     with ExitStack() as cleanup:
-        settings: dict[str, Any] = {"threads": 1, "max_model_len": 512, "backend": "native"}
         engines = {
-            name: cleanup.enter_context(LLM(options.model, **settings, **split))
+            name: cleanup.enter_context(LLM(options.model, **SETTINGS, **split))
             for name, split in SPLITS.items()
         }
         # The splits take turns, so that a change in the machine's speed falls on them alike.

@@ -1,6 +1,8 @@
 """A rank's peers, reached through PyTorch: gloo on CPUs, NCCL on GPUs and HCCL on NPUs."""
 
+import contextlib
 import datetime
+import os
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -60,7 +62,9 @@ class Collectives:
 
     def _connect(self, device: torch.device) -> None:
         rank, ranks = self._rank, self._rank.grid.ranks
-        if device.type != "cpu":
+        if device.type == "cpu":
+            _wake_without_preempting()
+        else:
             torch.get_device_module(device).set_device(device)
         host, port = rank.meeting_point
         store = dist.TCPStore(  # type: ignore[attr-defined]
@@ -78,8 +82,16 @@ class Collectives:
 
     def _all_gather(self, shares: torch.Tensor) -> None:
         """Fill in the other ranks' shares."""
-        own = shares[self._rank.shard]
-        _all_gather_flat(shares.flatten(0, 1), own, self._group)
+        shard, group = self._rank.shard, self._group
+        if not shares.is_cpu:
+            _all_gather_flat(shares.flatten(0, 1), shares[shard], group)
+            return
+        # gloo's own gather goes through another thread and round a ring, and takes twice as long.
+        others = [other for other in range(self._shards) if other != shard]
+        transfers = [group.recv([shares[other]], other, 0) for other in others]
+        transfers += [group.send([shares[shard]], other, 0) for other in others]
+        for transfer in transfers:
+            transfer.wait()
 
     def _receive(self, rows: torch.Tensor, source: int) -> None:
         dist.recv(rows, source)
@@ -88,3 +100,11 @@ class Collectives:
         self._sending.append((dist.isend(rows, target), rows))
         if len(self._sending) > SENDS_AHEAD:
             self._sending.popleft()[0].wait()
+
+
+def _wake_without_preempting() -> None:
+    """For this thread and those that it starts. gloo's socket thread spins on a lock, so when it
+    wakes on the core of the lock's holder and takes that over, a whole time slice is lost.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has the policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
