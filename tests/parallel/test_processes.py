@@ -1,6 +1,7 @@
 """Two stages of two ranks each, as real processes over gloo."""
 
 import ipaddress
+import re
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,13 @@ def test_every_feature_at_once_changes_no_bit(split, server):
     ):
         assert split.metric(name) > 0
     assert split.metric(RESTARTS) == 0
+
+
+def test_the_metric_shows_each_rank_s_share(split, server):
+    text = split.http.get("/metrics").text
+    shares = dict(re.findall(r'stanchion:weight_bytes\{.*rank="(\d+)".*\} (\S+)', text))
+    assert list(shares) == ["0", "1", "2", "3"]
+    assert max(map(float, shares.values())) < 0.4 * server.metric("stanchion:weight_bytes")
 
 
 def test_ranks_use_loopback_alone(split):
