@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: serve test lint simulate cross-check
+.PHONY: serve test lint check-install simulate cross-check
 
 serve: .venv/installed
 	$(BIN)/stanchion serve $(MODEL) $(FLAGS)
@@ -16,6 +16,13 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The tests share an environment with transformers, whose pins hide what a user would be given.
+check-install: .venv/installed-dev
+	rm -rf build/plain
+	$(PYTHON) -m venv build/plain
+	build/plain/bin/pip install --quiet .
+	$(BIN)/python -m tests.check_install build/plain
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.support.simulation --seeds 100000
