@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+LAST_SAMPLED = -3  # as a span's token, or a history's last: what the row before it sampled
 SAMPLE = -1  # as a target: draw the token
 NOT_FINITE = -1  # as a drawn token: the logits hold NaN or infinity
 NO_TOKEN = -2  # as a drawn token: the mask allows nothing

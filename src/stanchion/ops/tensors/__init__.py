@@ -1,0 +1,1 @@
+"""All that the back ends on PyTorch tensors share: everything but their kernels."""

@@ -1,0 +1,146 @@
+"""A PyTorch device: its memory, copies that do not wait for it, and graph capture."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from stanchion.ops import host
+from stanchion.types.config import WorkerConfig
+from stanchion.types.errors import StartupError
+
+ALIGNMENT = 16
+# Of a device's share, kept for graphs, collectives' buffers and the kernels' scratch.
+RESERVED_BYTES = 1 << 30
+
+
+class Accelerator:
+    """`runtime` is torch.cuda, or a module with the same functions such as torch.npu."""
+
+    max_rows = 2048
+    balance_rows = 128  # between the ratios of arithmetic to bandwidth of the common chips
+
+    def __init__(self, device: torch.device, runtime: Any, share: float) -> None:
+        self.device, self._runtime = device, runtime
+        self.can_capture = hasattr(runtime, "CUDAGraph")
+        self._graph_pool = None
+        runtime.set_device(device)
+        self.description: str = runtime.get_device_name(device)
+        free, total = runtime.mem_get_info(device)
+        if free < share * total:
+            raise StartupError(
+                f"--gpu-memory-utilization {share:g} asks for {share * total / 2**30:.1f} GiB, but "
+                f"only {free / 2**30:.1f} GiB of {device} are free; lower it"
+            )
+        self._left_alone = int(free - share * total)
+
+    def cache_room(self, needed: int) -> int:
+        """Bytes that a cache may take, if `needed` more are to stay free for other things."""
+        self.release_memory()
+        free, _ = self._runtime.mem_get_info(self.device)
+        return max(0, int(free) - self._left_alone - RESERVED_BYTES - needed)
+
+    def release_memory(self) -> None:
+        self._runtime.empty_cache()
+
+    def is_broken(self) -> bool:
+        """After a fault in a kernel, every call fails until the process ends."""
+        try:
+            self._runtime.synchronize(self.device)
+        except RuntimeError:
+            return True
+        return False
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for the work that is queued now. Any thread may call it."""
+        event = self._runtime.Event()
+        event.record()
+        wait: Callable[[], None] = event.synchronize
+        return wait
+
+    def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
+        """All in one copy."""
+        starts = np.cumsum([0, *(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)])
+        places = [slice(at, at + array.nbytes) for at, array in zip(starts, arrays, strict=False)]
+        staged = self._host_tensor((int(starts[-1]),), torch.uint8)
+        for place, array in zip(places, arrays, strict=True):
+            staged.numpy()[place] = array.ravel().view(np.uint8)
+        memory = staged.to(self.device, non_blocking=True)
+        return [
+            memory[place].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for place, array in zip(places, arrays, strict=True)
+        ]
+
+    def overwrite(self, tensor: Tensor, array: NDArray[Any]) -> None:
+        staged = self._host_tensor(array.shape, tensor.dtype)
+        staged.numpy()[...] = array
+        tensor.copy_(staged, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Queues the copy, and returns a function that waits for it."""
+        staged = self._host_tensor(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+        wait = self.mark()
+
+        def result() -> NDArray[Any]:
+            wait()
+            return staged.numpy()
+
+        return result
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A function that repeats the launches of `work`. Graphs share their scratch memory."""
+        work()  # compiles the kernels, which cannot happen during a capture
+        self._graph_pool = self._graph_pool or self._runtime.graph_pool_handle()
+        graph = self._runtime.CUDAGraph()
+        # NCCL's watchdog thread polls events, which would spoil a capture in the default mode.
+        with self._runtime.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
+            work()
+        replay: Callable[[], None] = graph.replay
+        return replay
+
+    def _host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """PyTorch reuses pinned memory only once the copies that were queued on it have run."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.device.type != "cpu")
+
+
+class Processor(Accelerator):
+    """The CPU, whose memory is the host's."""
+
+    max_rows = 128
+    balance_rows = 8
+
+    def __init__(self, threads: int) -> None:
+        self.device, self._runtime, self.can_capture = torch.device("cpu"), torch.cpu, False
+        self.description = f"{threads} threads"
+        torch.set_num_threads(threads)
+
+    def cache_room(self, needed: int) -> int:
+        return int(host.CACHE_SHARE * host.available_memory())
+
+    def release_memory(self) -> None:
+        pass
+
+
+def open_accelerator(config: WorkerConfig) -> Accelerator:
+    kind, index = config.device, config.rank.device_index
+    if kind == "cpu":
+        return Processor(config.threads or host.available_cores())
+    if kind == "npu":
+        try:
+            importlib.import_module("torch_npu")  # adds the device to PyTorch, and HCCL with it
+        except ImportError as error:
+            raise StartupError(f"--device npu needs torch_npu and CANN: {error}") from None
+    runtime: Any = getattr(torch, kind, None)
+    if not hasattr(runtime, "mem_get_info"):
+        raise StartupError(f"PyTorch has no accelerator named {kind}")
+    count = runtime.device_count() if runtime.is_available() else 0
+    if index >= count:
+        raise StartupError(
+            f"--device {kind} needs {max(index + 1, config.rank.host_ranks)} on this host, one "
+            f"for each rank, but PyTorch {torch.__version__} sees {count}"
+        )
+    return Accelerator(torch.device(kind, index), runtime, config.memory_share)

@@ -1,0 +1,1 @@
+"""The kernels in plain PyTorch, for any device that it supports."""

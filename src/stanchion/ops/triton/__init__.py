@@ -1,0 +1,1 @@
+"""The kernels in Triton, for NVIDIA GPUs from Ampere on."""

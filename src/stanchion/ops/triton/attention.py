@@ -1,0 +1,194 @@
+"""One paged attention kernel, for grouped, latent, dual-chunk and windowed attention.
+
+Each segment of keys is reduced from nothing, and segments are merged left to right. A program does
+that for a whole tile, or for one segment whose result a second kernel merges: the bits are equal.
+A tile always has the same shape, so a lone row runs the same instructions as one among many.
+"""
+
+# mypy: allow-untyped-decorators
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stanchion.ops.tensors.batch import SEGMENT, Batch
+from stanchion.ops.tensors.kernels import AttentionLayer
+from stanchion.ops.triton.chip import UNFUSED, Chip, blocks, padded
+
+PARTIALS = 2048
+MERGE_VALUES = 512
+LOG2_E = tl.constexpr(1.4426950408889634)
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that a block with no visible key gives zeros, not NaN
+
+
+def tile_shape(chip: Chip, key_size: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Query heads by keys. Two sets of sums for those heads have to fit in registers."""
+    if key_size * dtype.itemsize <= 256:
+        return 64, 64 if chip.has_warp_groups else 32
+    return 16, 32 if key_size * dtype.itemsize <= 1280 else 16
+
+
+def attend(chip: Chip, queries: Tensor, layer: AttentionLayer, batch: Batch) -> Tensor:
+    rows, heads, rotations, key_size = queries.shape
+    _, kv_heads, value_size = layer.values.shape
+    tiling, tiles, group = layer.tiling, batch.tiles[layer.tiling], heads // kv_heads
+    lanes, keys = tile_shape(chip, key_size, queries.dtype)
+    out = queries.new_empty((rows, heads, value_size))
+    mixes = queries.new_empty((tiling.partials, heads, value_size), dtype=torch.float32)
+    sums = queries.new_empty((tiling.partials, heads, 2), dtype=torch.float32)
+    head_blocks = kv_heads * blocks(group, lanes)
+    # The grid is fixed once it is captured, so programs stride over however many tiles there are.
+    programs = max(min(rows, 2 * chip.processors), blocks(2 * chip.processors, head_blocks))
+    _attend[head_blocks, programs](
+        queries, layer.keys, layer.values, layer.scales, out, mixes, sums,
+        tiles.used, tiles.table, batch.positions, batch.page_lists, batch.pages,
+        tiling.window, tiling.chunk,
+        PAGE_SIZE=batch.page_size,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        ROTATIONS=rotations,
+        KEY_SIZE=key_size,
+        VALUE_SIZE=value_size,
+        SEGMENT=SEGMENT,
+        LANES=lanes,
+        KEYS=keys,
+        VALUE_BLOCK=padded(value_size),
+        REST_BLOCK=padded(key_size - value_size),
+        num_warps=4 if value_size <= 256 else 8,
+        num_stages=3 if (lanes, keys) == (64, 32) else 2,
+        **UNFUSED,
+    )  # fmt: skip
+    height = max(1, MERGE_VALUES // padded(value_size))
+    _merge_partials[(blocks(rows * heads, height),)](
+        mixes, sums, tiles.merges, out, rows, heads, value_size, height, padded(value_size),
+        **UNFUSED,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["window", "chunk"])
+def _attend(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, scales: tl.tensor,
+    out: tl.tensor, mixes: tl.tensor, sums: tl.tensor, tile_count: tl.tensor, tiles: tl.tensor,
+    positions: tl.tensor, page_lists: tl.tensor, pages: tl.tensor,
+    window: tl.tensor, chunk: tl.tensor,
+    PAGE_SIZE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROTATIONS: tl.constexpr,
+    KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, SEGMENT: tl.constexpr,
+    LANES: tl.constexpr, KEYS: tl.constexpr, VALUE_BLOCK: tl.constexpr, REST_BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A lane is one query head of one row. A key longer than its value starts with that value."""
+    ROW_LANES: tl.constexpr = GROUP if GROUP < LANES else LANES
+    LATENT: tl.constexpr = KEY_SIZE > VALUE_SIZE
+    kv_head = tl.program_id(0) % KV_HEADS
+    lane_rows = tl.arange(0, LANES) // ROW_LANES
+    members = tl.program_id(0) // KV_HEADS * ROW_LANES + tl.arange(0, LANES) % ROW_LANES
+    heads = kv_head * GROUP + members
+    main, rest = tl.arange(0, VALUE_BLOCK)[None, :], VALUE_SIZE + tl.arange(0, REST_BLOCK)[None, :]
+
+    for index in range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1)):
+        tile = tiles + 5 * index
+        row, partial = tl.load(tile), tl.load(tile + 4)
+        first_key, end_key = tl.load(tile + 2), tl.load(tile + 3)
+        is_lane = (lane_rows < tl.load(tile + 1)) & (members < GROUP)
+        start, own_pages = tl.load(positions + row), pages + tl.load(page_lists + row)
+        position = (start + lane_rows)[:, None]
+        scale = tl.load(scales + start + lane_rows, is_lane, 0)[:, None] * LOG2_E
+        lanes = (row + lane_rows) * KV_HEADS * GROUP + heads
+
+        whole_peak = tl.full((LANES,), NO_PEAK, tl.float32)
+        whole_total = tl.full((LANES,), 0, tl.float32)
+        whole_mix = tl.full((LANES, VALUE_BLOCK), 0, tl.float32)
+        for edge in range(first_key // SEGMENT * SEGMENT, end_key, SEGMENT):
+            peak = tl.full((LANES,), NO_PEAK, tl.float32)
+            total = tl.full((LANES,), 0, tl.float32)
+            mix = tl.full((LANES, VALUE_BLOCK), 0, tl.float32)
+            for apart in range(ROTATIONS):
+                low, high = tl.maximum(edge, first_key), tl.minimum(edge + SEGMENT, end_key)
+                if ROTATIONS > 1:
+                    chunk_start = (start // chunk - apart) * chunk
+                    low = tl.maximum(low, tl.where(apart < 2, chunk_start, 0))
+                    high = tl.minimum(high, chunk_start + chunk)
+                query = queries + (lanes[:, None] * ROTATIONS + apart) * KEY_SIZE
+                query_main = tl.load(query + main, is_lane[:, None] & (main < VALUE_SIZE), 0)
+                if LATENT:
+                    query_rest = tl.load(query + rest, is_lane[:, None] & (rest < KEY_SIZE), 0)
+                for block in range(low // KEYS * KEYS, high, KEYS):
+                    at = block + tl.arange(0, KEYS)
+                    is_key = (at >= low) & (at < high)
+                    page = tl.load(own_pages + at // PAGE_SIZE, is_key, 0).to(tl.int64)
+                    slot = page * PAGE_SIZE + at % PAGE_SIZE
+                    entry = ((slot * KV_HEADS + kv_head) * KEY_SIZE)[:, None]
+                    is_main = is_key[:, None] & (main < VALUE_SIZE)
+                    key = tl.load(keys + entry + main, is_main, 0)
+                    scores = tl.dot(query_main, tl.trans(key), input_precision="ieee")
+                    if LATENT:
+                        tail = tl.load(keys + entry + rest, is_key[:, None] & (rest < KEY_SIZE), 0)
+                        scores = tl.dot(query_rest, tl.trans(tail), scores, input_precision="ieee")
+                    value = key if LATENT else tl.load(values + entry + main, is_main, 0)
+                    behind = position - at[None, :]
+                    is_seen = is_key[None, :] & (behind >= 0) & (behind < window)
+                    scores = tl.where(is_seen, scores * scale, -float("inf"))
+                    higher = tl.maximum(peak, tl.max(scores, 1))
+                    weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+                    peak, total = higher, total * fade + tl.sum(weights, 1)
+                    mix *= fade[:, None]
+                    mix = tl.dot(weights.to(value.dtype), value, mix, input_precision="ieee")
+            whole_peak, whole_total, whole_mix = _merge(
+                whole_peak, whole_total, whole_mix, peak, total, mix
+            )
+
+        is_kept = is_lane[:, None] & (main < VALUE_SIZE)
+        if partial < 0:
+            result = _divide(whole_mix, whole_total, is_lane)
+            tl.store(out + lanes[:, None] * VALUE_SIZE + main, result, is_kept)
+        else:
+            kept = (partial + lane_rows) * KV_HEADS * GROUP + heads
+            tl.store(mixes + kept[:, None] * VALUE_SIZE + main, whole_mix, is_kept)
+            tl.store(sums + 2 * kept, whole_peak, is_lane)
+            tl.store(sums + 2 * kept + 1, whole_total, is_lane)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _merge_partials(
+    mixes: tl.tensor, sums: tl.tensor, merges: tl.tensor, out: tl.tensor, row_count: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    lanes, at = tl.program_id(0) * LANES + tl.arange(0, LANES), tl.arange(0, BLOCK)[None, :]
+    merge, is_lane = merges + 3 * (lanes // HEADS), lanes < row_count * HEADS
+    counts = tl.load(merge + 2, is_lane, 0)
+    longest = tl.max(counts, 0)
+    if longest == 0:
+        return
+    first, step = tl.load(merge, is_lane, 0), tl.load(merge + 1, is_lane, 0)
+    peak, total = tl.full((LANES,), NO_PEAK, tl.float32), tl.full((LANES,), 0, tl.float32)
+    mix = tl.full((LANES, BLOCK), 0, tl.float32)
+    for segment in tl.range(longest, num_stages=4):
+        kept, is_kept = (first + segment * step) * HEADS + lanes % HEADS, segment < counts
+        peak, total, mix = _merge(
+            peak,
+            total,
+            mix,
+            tl.load(sums + 2 * kept, is_kept, NO_PEAK),
+            tl.load(sums + 2 * kept + 1, is_kept, 0),
+            tl.load(mixes + kept[:, None] * SIZE + at, is_kept[:, None] & (at < SIZE), 0),
+        )
+    is_merged = (counts[:, None] > 0) & (at < SIZE)
+    tl.store(out + lanes[:, None] * SIZE + at, _divide(mix, total, counts > 0), is_merged)
+
+
+@triton.jit
+def _merge(
+    peak: tl.tensor, total: tl.tensor, mix: tl.tensor,
+    next_peak: tl.tensor, next_total: tl.tensor, next_mix: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Exact if either side is empty."""
+    higher = tl.maximum(peak, next_peak)
+    fade, next_fade = tl.exp2(peak - higher), tl.exp2(next_peak - higher)
+    mix = mix * fade[:, None] + next_mix * next_fade[:, None]
+    return higher, total * fade + next_total * next_fade, mix
+
+
+@triton.jit
+def _divide(mix: tl.tensor, total: tl.tensor, is_lane: tl.tensor) -> tl.tensor:
+    return mix / tl.where(is_lane, total, 1)[:, None]

@@ -1,0 +1,86 @@
+"""Draws on tensors against the C++ sampler, with which they share rules and noise but no code."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from stanchion.ops.native.kernels import load_kernels
+from stanchion.ops.tensors.accelerator import Processor
+from stanchion.ops.tensors.sampling import draw_tokens, read_results
+from stanchion.ops.triton import sampling
+from stanchion.types.step import NO_TOKEN, NOT_FINITE, SAMPLE, Drawn
+from tests.kernels.test_sampling import make_draw
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
+
+
+def draw_rows(kernels, logits, draws):
+    rows, device = torch.tensor(logits, dtype=torch.float32), Processor(torch.get_num_threads())
+    _, table = draw_tokens(kernels, device, rows, torch.zeros(len(draws)).int(), draws)
+    return list(read_results(table.numpy(), draws))
+
+
+def random_draw(rng, size):
+    return make_draw(
+        target=rng.choice([SAMPLE] * 9 + [7]),
+        top=rng.choice([0, 3, size]),
+        history=rng.choices(range(20), k=rng.choice([0, 30])),
+        mask=rng.choice([b"", b"", rng.randbytes(-(-size // 8))]),
+        bias=rng.choice([{}, {3: 2.5, size - 1: 4}]),
+        position=rng.randrange(20, 40),
+        seed=rng.getrandbits(64),
+        choice=rng.randrange(3),
+        temperature=rng.choice([0, 0.5, 1, 2, 2]),
+        top_k=rng.choice([0, 0, 1, 5, 40, 10**6]),
+        top_p=rng.choice([1, 1, 0.33, 0.91]),
+        min_p=rng.choice([0, 0, 0.1]),
+        repetition_penalty=rng.choice([1, 1.5]),
+        frequency_penalty=rng.choice([0, 0.3, -0.5]),
+        presence_penalty=rng.choice([0, -1]),
+        prompt_length=10,
+    )
+
+
+def test_every_setting_gives_the_native_token_rank_and_logprobs(kernels, monkeypatch):
+    monkeypatch.setattr(sampling, "LARGEST_BLOCK", 128)  # two blocks, the second of them short
+    rng, size, native = random.Random(0), 203, load_kernels()
+    draws = [random_draw(rng, size) for _ in range(100)]
+    logits = np.random.default_rng(0).normal(size=(len(draws), size)).astype(np.float32)
+    logits[::2] = logits[::2].round(1)  # ties, on both sides of every cut
+    wanted = [Drawn(*row) for row in native.draw_tokens(native.Pool(1), logits, draws)]
+    for got, right in zip(draw_rows(kernels, logits, draws), wanted, strict=True):
+        assert (got.token, got.rank, got.top_ids) == (right.token, right.rank, right.top_ids)
+        logprobs = pytest.approx([right.logprob, *right.top_logprobs], abs=1e-5)
+        assert [got.logprob, *got.top_logprobs] == logprobs
+    assert sum(drawn.rank > 3 for drawn in wanted) > 40
+
+
+EXTREMES = [
+    ([4, 3, 0], {"mask": b"\x00"}, NO_TOKEN),
+    ([4, 3, 0], {"mask": b"\x00", "temperature": 1}, NO_TOKEN),
+    ([400, 3, 0], {"mask": b"\x04", "temperature": 1e-5}, 2),
+    ([3, 4, 0], {"temperature": 2, "top_p": 1e-300}, 1),
+    ([3, 4, 0], {"temperature": 2, "min_p": 1}, 1),
+    ([4, 3, 0], {"history": [1], "temperature": 1e-5, "repetition_penalty": 1e-300}, 1),
+    ([-4, -3, -5], {"history": [0, 1, 2], "repetition_penalty": 1e300}, 0),
+    ([1, math.nan, 0], {"temperature": 1, "top_p": 0.5, "top": 2}, NOT_FINITE),
+    ([1, math.inf, 0], {}, NOT_FINITE),
+    ([1, -math.inf, 0], {"target": 0}, NOT_FINITE),
+]
+
+
+def test_extremes_in_one_batch_affect_only_their_own_rows(kernels):
+    logits, settings, tokens = zip(*EXTREMES, strict=True)
+    drawn = draw_rows(kernels, logits, [make_draw(**fields) for fields in settings])
+    assert tuple(row.token for row in drawn) == tokens
+
+
+@pytest.mark.parametrize(
+    "fields", [{"target": 9}, {"history": [9]}, {"bias": {-1: 1}}, {"mask": b"\x01"}]
+)
+def test_a_draw_that_would_reach_outside_the_logits_raises(kernels, fields):
+    with pytest.raises(ValueError, match=r"outside 0 to 8|short"):
+        draw_rows(kernels, [[0] * 9], [make_draw(**fields)])
