@@ -8,6 +8,7 @@ from tests.support.simulation import simulate
 def test_every_request_gets_its_solo_output_under_any_load_and_faults():
     events = simulate(range(800))
     features = {"cache_hits", "chunks", "preemptions", "accepted_drafts", "rejected_drafts"}
+    features.add("rows_run_ahead")
     faults = {"raise", "crash", "sicken", "restarts", "blamed", "aborted"}
     assert {name for name, count in events.items() if count >= 50} >= features | faults
 

@@ -21,7 +21,7 @@ from stanchion.core.scheduler import Scheduler
 from stanchion.types.config import CacheShape, SchedulerConfig, Speculation
 from stanchion.types.errors import RequestFaultError, WorkerLostError
 from stanchion.types.request import Request
-from stanchion.types.step import NOT_FINITE, SAMPLE, Drawn, Sampler
+from stanchion.types.step import LAST_SAMPLED, NOT_FINITE, SAMPLE, Drawn, Sampler
 
 ORDINARY = 8  # tokens below this are sampled; those from it on are poison
 RAISES, CRASHES, OVERFLOWS = POISONS = (8, 9, 10)
@@ -63,6 +63,7 @@ class StandInWorker:
     def __init__(self, cache):
         self.size = cache.page_size
         self.slots = [GARBAGE] * ((cache.pages + 1) * cache.page_size)
+        self.sampled = self.slots.copy()  # the token that was last drawn from each slot's row
         self.overflowed = set()
         self.is_sick = False
 
@@ -73,7 +74,7 @@ class StandInWorker:
         """What a step that fails halfway may leave behind."""
         for span in step.spans:
             for place in self.places(span)[span.start :]:
-                self.slots[place] = GARBAGE
+                self.slots[place] = self.sampled[place] = GARBAGE
 
     def execute(self, step):
         step.validate(self.size)
@@ -82,6 +83,8 @@ class StandInWorker:
             places = self.places(span)
             context = [self.slots[place] for place in places[: span.start]]
             for position, token in enumerate(span.tokens, span.start):
+                if token == LAST_SAMPLED:
+                    token = self.sampled[places[position - 1]]
                 before = context[-1] if context else 0
                 context.append(hash((before, token)))
                 self.slots[places[position]] = context[-1]
@@ -89,6 +92,7 @@ class StandInWorker:
                     self.overflowed.add(context[-1])
                 if position >= span.end - span.scored:
                     results.append(self.draw(next(draws), context, token))
+                    self.sampled[places[position]] = results[-1].token
         return results
 
     def draw(self, draw, slots, last_token):
@@ -98,7 +102,8 @@ class StandInWorker:
             token = NOT_FINITE
         elif token == SAMPLE:
             mask = int.from_bytes(draw.mask, "little") if draw.mask else -1
-            history = tuple(array("i", draw.history)[: draw.position])
+            given = array("i", draw.history)[: draw.position]
+            history = tuple(last_token if t == LAST_SAMPLED else t for t in given)
             token = pick(context, last_token, draw.sampler.seed, history, lambda t: mask >> t & 1)
         return Drawn(token, context, 0, [], [])
 
@@ -129,6 +134,7 @@ class Simulation:
             step_tokens=rng.choice([2, 5, 16, 100]),
             balance_rows=rng.choice([4, 200]),
             steps_in_flight=rng.choice([1, 1, 2, 4]),
+            runs_ahead=rng.random() < 0.5,
             prefix_caching=rng.random() < 0.75,
             chunking=rng.random() < 0.75,
             speculation=speculation if rng.random() < 0.6 else None,
@@ -267,6 +273,7 @@ class Simulation:
             preemptions=stats.preemptions,
             accepted_drafts=stats.accepted_tokens,
             rejected_drafts=stats.draft_tokens - stats.accepted_tokens,
+            rows_run_ahead=stats.rows_run_ahead,
             restarts=stats.worker_restarts,
         )
 

@@ -49,9 +49,11 @@ class Scheduler:
     def schedule(self) -> list[Work]:
         """The next step's work. Each item must come back through `commit` or `discard`."""
         has_room = self._grow_running()
-        # With several steps in flight, each takes a part of the sequences so that they overlap.
-        seats = -(-len(self.running) // self.config.steps_in_flight)
-        budget, shares = self.config.step_tokens, dict[Sequence, int]()
+        # Steps in flight overlap by each taking a part of the sequences, unless these run ahead.
+        parts = 1 if self.config.runs_ahead else self.config.steps_in_flight
+        seats = -(-len(self.running) // parts)
+        shares = self._run_ahead() if self.config.runs_ahead and has_room else {}
+        budget = self.config.step_tokens - len(shares)
         for sequence in self.running:
             if budget > 0 and len(shares) < seats and sequence.gap and not self._lacks(sequence):
                 shares[sequence] = min(sequence.gap, budget)
@@ -59,6 +61,19 @@ class Scheduler:
         if has_room:
             self._admit(shares, budget)
         return self._make_step(shares)
+
+    def _run_ahead(self) -> dict[Sequence, int]:
+        """A row for each token that a step in flight is about to sample. Like a draft's, its page
+        must be free. A draft itself follows from that token, so with speculation all wait.
+        """
+        shares: dict[Sequence, int] = {}
+        for sequence in self.running if self.config.speculation is None else ():
+            has_budget = len(shares) < self.config.step_tokens
+            if has_budget and sequence.can_run_ahead and self._lacks(sequence, 1) <= self.pool.free:
+                sequence.pages += self.pool.allocate(self._lacks(sequence, 1))
+                shares[sequence] = 1
+        self.stats.rows_run_ahead += len(shares)
+        return shares
 
     def _lacks(self, sequence: Sequence, extra_tokens: int = 0) -> int:
         """How many more pages it needs for its known tokens."""
@@ -182,7 +197,7 @@ class Scheduler:
             self._promised.pop(key, None)
             sequence.published += 1
         if update.tokens:
-            sequence.scheduled = sequence.computed
+            sequence.scheduled = sequence.computed + sequence.in_flight  # a row, if it ran ahead
             sequence.drafter.learn([drawn.token for drawn in update.tokens])
         if update.finish_reason:
             self.end(sequence)

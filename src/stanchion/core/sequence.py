@@ -36,6 +36,13 @@ class Sequence:
         """Known tokens that no step has taken yet."""
         return max(0, len(self.tokens) - self.scheduled)
 
+    @property
+    def can_run_ahead(self) -> bool:
+        """A step in flight samples its next token, and the draw after that needs only its place."""
+        request = self.request
+        is_sampling = self.scheduled == len(self.tokens)
+        return is_sampling and self.generated + 1 < request.max_tokens and not request.constraints
+
     def key(self, page: int, page_size: int) -> bytes:
         """A full page's name in the prefix cache: a hash of the salt and all tokens to its end."""
         while (index := len(self._keys)) <= page:

@@ -12,6 +12,7 @@ class Stats:
     prefix_queries: int = 0  # tokens
     prefix_hits: int = 0  # tokens
     preemptions: int = 0
+    rows_run_ahead: int = 0  # scheduled before their token was known
     drafts: int = 0
     draft_tokens: int = 0
     accepted_by_position: Counter[int] = field(default_factory=Counter)

@@ -5,12 +5,14 @@ from array import array
 from stanchion.core.sequence import Sequence, Update, Work
 from stanchion.types.errors import InvalidRequestError, RequestFaultError
 from stanchion.types.request import ANY_TOKEN
-from stanchion.types.step import GREEDY, NO_TOKEN, NOT_FINITE, SAMPLE, Draw, Drawn, Span
+from stanchion.types.step import GREEDY, LAST_SAMPLED, NO_TOKEN, NOT_FINITE, SAMPLE, Draw, Drawn, Span
 
 
 def make_work(sequence: Sequence, count: int, drafts: list[int], vocab_size: int) -> Work:
     """The next `count` known tokens, and after them the drafts that the constraints allow."""
     tokens, start = sequence.tokens, sequence.scheduled
+    if start == len(tokens):
+        return _work_ahead(sequence)
     end = start + count
     top = sequence.request.prompt_logprobs or 0
     given = range(max(start, sequence.next_row) + 1, min(end + 1, len(tokens)))
@@ -21,6 +23,16 @@ def make_work(sequence: Sequence, count: int, drafts: list[int], vocab_size: int
         drafts = drafts[: len(sampled) - 1]
     span = Span(start, tokens[start:end].tolist() + drafts, sequence.pages.copy(), len(draws))
     return Work(sequence, span, draws, drafts)
+
+
+def _work_ahead(sequence: Sequence) -> Work:
+    """The row of the token that is being sampled, which the worker fills in."""
+    request, start = sequence.request, len(sequence.tokens)
+    history = b""
+    if request.sampler.reads_history:
+        history = (sequence.tokens + array("i", [LAST_SAMPLED])).tobytes()
+    draw = Draw(request.sampler, start + 1, SAMPLE, request.top_logprobs, history, b"")
+    return Work(sequence, Span(start, [LAST_SAMPLED], sequence.pages.copy(), 1), [draw], [])
 
 
 def _sampling_draws(sequence: Sequence, drafts: list[int], vocab_size: int) -> list[Draw]:

@@ -216,6 +216,7 @@ class SchedulerConfig:
     step_tokens: int
     balance_rows: int
     steps_in_flight: int = 1
+    runs_ahead: bool = False  # the worker fills in LAST_SAMPLED
     prefix_caching: bool = True
     chunking: bool = True
     speculation: Speculation | None = None
