@@ -45,13 +45,16 @@ def plan_cache(config: EngineConfig, length: int, device: Device) -> CacheShape:
 def plan_steps(
     config: EngineConfig, cache: CacheShape, device: Device, vocab_size: int, steps_in_flight: int
 ) -> SchedulerConfig:
+    # A token is sampled by the last stage, and the first would need it.
+    runs_ahead = device.runs_ahead and config.grid.stages == 1
     return SchedulerConfig(
         cache=cache,
         vocab_size=vocab_size,
         max_sequences=config.max_num_seqs,
         step_tokens=config.max_num_batched_tokens or device.step_tokens,
         balance_rows=device.balance_rows,
-        steps_in_flight=steps_in_flight,
+        steps_in_flight=steps_in_flight + runs_ahead,
+        runs_ahead=runs_ahead,
         prefix_caching=config.enable_prefix_caching,
         chunking=config.enable_chunked_prefill,
         speculation=config.speculation,

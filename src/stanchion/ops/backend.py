@@ -1,6 +1,6 @@
 """What the worker asks of a back end, and what it gives one to load from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -56,7 +56,13 @@ class Backend(Protocol):
         """Also the place for warm-ups and graph capture."""
 
     def forward(self, spans: list[Span]) -> None:
-        """Compute the spans' rows, in order, and write them to the cache."""
+        """Compute the spans' rows, in order, and write them to the cache.
 
-    def draw(self, rows: list[int], draws: list[Draw]) -> list[Drawn]:
-        """Sample or score from these rows of the last forward pass."""
+        This and `draw` may lower the limits above and raise MemoryError, to have the step repeated.
+        """
+
+    def draw(self, rows: list[int], draws: list[Draw]) -> Iterable[Drawn]:
+        """Sample or score from these rows of the last forward pass.
+
+        If the device `runs_ahead`, only reading the results waits for it. Another thread does that.
+        """

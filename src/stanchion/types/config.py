@@ -199,6 +199,7 @@ class Device:
     balance_rows: int  # at which arithmetic takes as long as reading the weights
     rank_bytes: tuple[int, ...] = ()  # weight_bytes, rank by rank
     kind: str = "cpu"  # as --device names it
+    runs_ahead: bool = False  # it queues steps without waiting, and fills in LAST_SAMPLED
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Loads one rank's share of a model onto a back end, and executes steps on it."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,17 +50,31 @@ class Runner:
 
     def execute(self, step: Step) -> list[Drawn]:
         """Runs a step of any size in bounded memory. Cutting it up changes no bit."""
+        return list(self.queue(step))
+
+    def queue(self, step: Step) -> Iterator[Drawn]:
+        """As `execute`, but a device may still be at work until the results are read."""
         step.validate(self._page_size)
-        results: list[Drawn] = []
+        while True:
+            limits = self._backend.max_rows, self._backend.max_draws
+            try:
+                return self._queue_passes(step)
+            except MemoryError:
+                # Ranks must all cut a step alike, so one cannot go on with smaller passes.
+                has_shrunk = (self._backend.max_rows, self._backend.max_draws) != limits
+                if self._rank.grid.ranks > 1 or not has_shrunk:
+                    raise
+
+    def _queue_passes(self, step: Step) -> Iterator[Drawn]:
+        draws, results = iter(step.draws), list[Iterable[Drawn]]()
         for spans in cut_into_passes(step.spans, self._backend.max_rows):
             with self._stage.passing(sum(len(span.tokens) for span in spans)):
                 self._backend.forward(spans)
             scored = _scored_rows(spans) if self._stage.is_last else []
             for first in range(0, len(scored), self._backend.max_draws):
                 rows = scored[first : first + self._backend.max_draws]
-                draws = step.draws[len(results) : len(results) + len(rows)]
-                results += self._backend.draw(rows, draws)
-        return results
+                results.append(self._backend.draw(rows, list(itertools.islice(draws, len(rows)))))
+        return itertools.chain.from_iterable(results)
 
 
 def cut_into_passes(spans: list[Span], max_rows: int) -> Iterator[list[Span]]:

@@ -6,10 +6,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from stanchion.types.config import Rank, WorkerConfig
 from stanchion.types.errors import StartupError, WorkerLostError
+from stanchion.types.step import Drawn
 from stanchion.worker import wire
 from stanchion.worker.lifetime import die_with_parent
 from stanchion.worker.runner import Runner
@@ -27,6 +29,8 @@ class Service:
         self._runner: Runner | None = None
         self._rank = Rank()
         self._sending = threading.Lock()
+        # Waits for a device that runs ahead, and answers in order, while the next step is queued.
+        self._waiter: ThreadPoolExecutor | None = None
 
     def run(self) -> None:
         threading.Thread(target=self._report_progress, daemon=True).start()
@@ -34,12 +38,24 @@ class Service:
         while header := commands.read(wire.LENGTH.size):
             command = wire.decode_command(commands.read(*wire.LENGTH.unpack(header)))
             try:
-                answer: wire.Report = self._answer(command)
+                answer: wire.Report | Iterator[Drawn] = self._answer(command)
             except Exception as error:
                 answer = self._report_on(error)
-            self._send(answer)
             if isinstance(answer, wire.Lost):
+                self._send(answer)
                 return  # or the next step's rows would reach a rank that waits for this one's
+            if self._waiter is None:
+                self._send_when_ready(answer)
+            else:
+                self._waiter.submit(self._send_when_ready, answer)
+
+    def _send_when_ready(self, answer: wire.Report | Iterator[Drawn]) -> None:
+        if not isinstance(answer, wire.Message):
+            try:
+                answer = wire.Executed(list(answer))
+            except Exception as error:
+                answer = self._report_on(error)
+        self._send(answer)
 
     def _report_on(self, error: Exception) -> wire.Failed | wire.Lost:
         if isinstance(error, StartupError):
@@ -56,15 +72,19 @@ class Service:
             else wire.Lost(f"rank {self._rank.index} raised {reason}")
         )
 
-    def _answer(self, command: wire.Command) -> wire.Answer:
+    def _answer(self, command: wire.Command) -> wire.Answer | Iterator[Drawn]:
         if isinstance(command, wire.Load):
             self._rank = command.config.rank
             self._runner = self._make_runner(command.config)
-            return wire.Loaded(self._runner.load())
+            device = self._runner.load()
+            self._waiter = ThreadPoolExecutor(1) if device.runs_ahead else None
+            return wire.Loaded(device)
         assert self._runner is not None
         if isinstance(command, wire.Allocate):
             self._runner.allocate(command.cache)
             return wire.Allocated()
+        if self._waiter is not None:
+            return self._runner.queue(command.step)
         return wire.Executed(self._runner.execute(command.step))
 
     def _report_progress(self) -> None:
