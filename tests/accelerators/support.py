@@ -15,6 +15,7 @@ from stanchion.ops.tensors.accelerator import Accelerator
 from stanchion.types.config import CacheShape, SchedulerConfig, WorkerConfig
 from stanchion.worker.runner import Runner
 from tests.support.offline import MAX_LENGTH, Offline
+from tests.support.ranks import ThreadRanks
 from tests.support.tiny import VOCAB_SIZE
 
 on_both = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -25,9 +26,17 @@ class OnTensors(Offline):
     """The cache starts full of NaN. The self-check is slow in the interpreter, so it is opt-in."""
 
     def __init__(
-        self, folder, backend, worker=None, tokens=1024, self_check=False, runtime=None, **steps
+        self,
+        folder,
+        backend,
+        worker=None,
+        tokens=1024,
+        self_check=False,
+        runtime=None,
+        grid=None,
+        **steps,
     ):
-        settings = {"dtype": "float32", "threads": torch.get_num_threads(), "device": "cpu"}
+        settings = {"dtype": "float32", "threads": 1, "device": "cpu"}
         config = WorkerConfig(str(folder), backend=backend, **settings | (worker or {}))
         cache = CacheShape(tokens // 8, 8, min(tokens, MAX_LENGTH))
         with ExitStack() as patches:
@@ -37,10 +46,10 @@ class OnTensors(Offline):
                 device = Accelerator(CPU, runtime, config.memory_share)
                 opener = "stanchion.ops.tensors.accelerator.open_accelerator"
                 patches.enter_context(mock.patch(opener, return_value=device))
-            self.runner = Runner(config)
+            self.runner = ThreadRanks(config, grid) if grid else Runner(config)
             self.device = self.runner.load()
             self.runner.allocate(cache)
-        self.backend = self.runner._backend
+        self.backend = (self.runner.runners[0] if grid else self.runner)._backend
         for layer in self.backend.layers:
             layer.keys.fill_(torch.nan)
             layer.values.fill_(torch.nan)

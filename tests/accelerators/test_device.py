@@ -97,6 +97,34 @@ def fail_past(monkeypatch, method, rows, error):
     monkeypatch.setattr(TorchKernels, method, limited)
 
 
+@pytest.mark.parametrize(
+    "method, error, limits",
+    [
+        ("attend", torch.OutOfMemoryError("CUDA out of memory."), (12, 128)),
+        ("pick", RuntimeError("NPU out of memory. Tried to allocate"), (2048, 12)),
+    ],
+)
+def test_running_out_of_memory_shrinks_the_step_for_a_while(
+    tiny, monkeypatch, method, error, limits
+):
+    engine, ids = OnTensors(tiny, "torch", runtime=StandInRuntime()), token_ids(50)
+    wanted = engine.scores(ids)
+    fail_past(monkeypatch, method, 20, error)
+    assert engine.scores(ids) == pytest.approx(wanted, abs=1e-4)
+    assert (engine.backend.max_rows, engine.backend.max_draws) == limits
+    monkeypatch.setattr(tensor_backend, "CALM_PASSES", 1)
+    engine.scores(ids[:2])
+    assert min(engine.backend.max_rows, engine.backend.max_draws) == 24
+
+
+def test_a_step_fails_if_not_even_one_row_fits(tiny, monkeypatch):
+    engine = OnTensors(tiny, "torch")
+    fail_past(monkeypatch, "norm", 0, torch.OutOfMemoryError("CUDA out of memory."))
+    with pytest.raises(MemoryError):
+        engine.scores(token_ids(9))
+    assert engine.backend.max_rows == 1
+
+
 def test_weights_that_do_not_fit_are_named(tiny, monkeypatch):
     def no_room(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")

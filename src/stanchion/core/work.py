@@ -5,7 +5,16 @@ from array import array
 from stanchion.core.sequence import Sequence, Update, Work
 from stanchion.types.errors import InvalidRequestError, RequestFaultError
 from stanchion.types.request import ANY_TOKEN
-from stanchion.types.step import GREEDY, LAST_SAMPLED, NO_TOKEN, NOT_FINITE, SAMPLE, Draw, Drawn, Span
+from stanchion.types.step import (
+    GREEDY,
+    LAST_SAMPLED,
+    NO_TOKEN,
+    NOT_FINITE,
+    SAMPLE,
+    Draw,
+    Drawn,
+    Span,
+)
 
 
 def make_work(sequence: Sequence, count: int, drafts: list[int], vocab_size: int) -> Work:

@@ -40,12 +40,9 @@ class Accelerator:
 
     def cache_room(self, needed: int) -> int:
         """Bytes that a cache may take, if `needed` more are to stay free for other things."""
-        self.release_memory()
+        self._runtime.empty_cache()
         free, _ = self._runtime.mem_get_info(self.device)
         return max(0, int(free) - self._left_alone - RESERVED_BYTES - needed)
-
-    def release_memory(self) -> None:
-        self._runtime.empty_cache()
 
     def is_broken(self) -> bool:
         """After a fault in a kernel, every call fails until the process ends."""
@@ -59,7 +56,11 @@ class Accelerator:
         """A function that waits for the work that is queued now. Any thread may call it."""
         event = self._runtime.Event()
         event.record()
-        wait: Callable[[], None] = event.synchronize
+
+        def wait() -> None:
+            self._runtime.set_device(self.device)  # each thread has its own
+            event.synchronize()
+
         return wait
 
     def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
@@ -120,9 +121,6 @@ class Processor(Accelerator):
 
     def cache_room(self, needed: int) -> int:
         return int(host.CACHE_SHARE * host.available_memory())
-
-    def release_memory(self) -> None:
-        pass
 
 
 def open_accelerator(config: WorkerConfig) -> Accelerator:

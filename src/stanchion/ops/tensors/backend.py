@@ -68,6 +68,7 @@ class TensorBackend:
             cache_bytes=accelerator.cache_room(working_bytes),
             step_tokens=self.max_rows,
             balance_rows=accelerator.balance_rows,
+            runs_ahead=True,
         )
 
     def allocate(self, cache: CacheShape) -> None:
@@ -98,10 +99,10 @@ class TensorBackend:
             self.max_rows = min(2 * self.max_rows, self._accelerator.max_rows)
             self.max_draws = min(2 * self.max_draws, MAX_DRAWS)
 
-    def draw(self, rows: list[int], draws: list[Draw]) -> list[Drawn]:
+    def draw(self, rows: list[int], draws: list[Draw]) -> Iterator[Drawn]:
         with self._stepping(draws=len(rows)):
             results = self._passes.draw(rows, draws)
-        return list(self._await(results))
+        return self._await(results)
 
     def _await(self, results: Callable[[], Iterator[Drawn]]) -> Iterator[Drawn]:
         with self._stepping():
@@ -126,7 +127,6 @@ class TensorBackend:
                 raise WorkerLostError(f"{self.device} failed: {reason}") from error
             if not _is_out_of_memory(error):
                 raise
-            self._accelerator.release_memory()
             self._calm_passes = 0
             self.max_rows = rows // 2 or self.max_rows
             self.max_draws = draws // 2 or self.max_draws

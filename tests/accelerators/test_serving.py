@@ -1,0 +1,48 @@
+"""`stanchion serve` on each back end, alone and split over gloo."""
+
+import pytest
+
+from stanchion.types.config import Grid
+from tests.accelerators import broken_device
+from tests.accelerators.support import OnTensors, on_both
+from tests.support.server import serve
+from tests.support.tiny import largest_gap, token_ids
+
+IDS = token_ids(14)
+ON_CPU = ("--device", "cpu", "--dtype", "float32", "--max-model-len", 18, "--threads", 1)
+SPLITS = {"alone": (), "tensor": ("-tp", 2), "pipeline": ("-pp", 2)}
+
+
+@on_both
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_server_scores_as_the_reference_does(family, backend, split):
+    folder, reference = family("qwen2")
+    with serve(folder, "--backend", backend, *ON_CPU, *SPLITS[split]) as server:
+        fields = {"prompt": IDS, "max_tokens": 3, "ignore_eos": True, "temperature": 1, "seed": 1}
+        choice = server.choice(**fields, echo=True, logprobs=0, return_token_ids=True)
+        assert f"on the {backend} back end" in server.log()
+        assert server.log().count("cannot promise equal bits") == (backend == "torch")
+        assert len(server.workers()) == (1 if split == "alone" else 2)
+    scores = choice["logprobs"]["token_logprobs"][1:]
+    assert largest_gap(scores, reference(IDS + choice["token_ids"])) < 1e-3
+    if backend == "triton":
+        assert scores == OnTensors(folder, backend).scores(IDS + choice["token_ids"])
+
+
+def test_a_device_error_restarts_the_worker_and_fails_only_its_request(tiny):
+    command = (*broken_device.COMMAND, "serve")
+    with serve(tiny, "--backend", "torch", *ON_CPU, command=command) as server:
+        before = server.choice(prompt=IDS[:5])
+        reply = server.try_complete(prompt=broken_device.POISON)
+        assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
+        assert "illegal memory access" in reply.text
+        assert server.metric("stanchion:worker_restarts_total") == 3
+        assert server.choice(prompt=IDS[:5]) == before
+
+
+@pytest.mark.parametrize("name", ["llama-tied-float16", "qwen3-moe", "awq-64-deepseek"])
+@pytest.mark.parametrize("grid", [Grid(3, 1), Grid(8, 2)], ids=["uneven", "with idle ranks"])
+def test_ranks_with_uneven_or_no_shares(family, name, grid):
+    folder, reference = family(name)
+    engine = OnTensors(folder, "torch", grid=grid)
+    assert largest_gap(engine.scores(IDS), reference(IDS)) < 3e-4
