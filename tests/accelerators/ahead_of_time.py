@@ -133,18 +133,30 @@ def schedule(arguments):
     return is_gated, is_routed, *named
 
 
-def describe(kernel):
+def inspect(kernel, tool, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.check_output(command, text=True)
-    ptx = kernel.asm["ptx"]
+        return subprocess.check_output([tool.path, option, file.name], text=True)
+
+
+def spills_in_hot_loop(kernel):
+    """Loads and stores of spilled registers, in the innermost loop that uses tensor cores."""
+    code = inspect(kernel, triton.knobs.nvidia.nvdisasm, "--print-code")
+    loops = re.findall(r"(?=^(\.L_x_\d+):(.*?)BRA[^;]*`\(\1\))", code, re.DOTALL | re.MULTILINE)
+    innermost = min((body for _, body in loops if "MMA" in body), key=len, default=code)
+    return len(re.findall(r"\b(LDL|STL)\b", innermost))
+
+
+def describe(kernel):
+    usage, ptx = inspect(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage"), kernel.asm["ptx"]
+    spilled = int(re.search(r"STACK:(\d+)", usage)[1])
     return {
         "kernel": kernel.name,
         "shared_memory": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "spilled_bytes": spilled,
+        "hot_spills": spilled and spills_in_hot_loop(kernel),
         "tensor_cores": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async\.)?sync", ptx))),
         "copies_ahead": "cp.async" in ptx,
         "converts_fp8": "e4m3" in ptx,

@@ -37,7 +37,7 @@ def test_every_kernel_compiles_and_fits_at_the_real_shapes(compilers, capability
     assert {kernel["KIND"].split()[0] for kernel in matmuls} == {"float", "int8", "int4", "fp8"}
     for kernel in compiled:
         assert kernel["shared_memory"] <= CHIPS[capability].shared_memory, kernel
-        assert kernel["spilled_bytes"] <= 128, kernel
+        assert kernel["hot_spills"] == 0, kernel
         if kernel["kernel"] in ("_multiply", "_attend"):
             assert kernel["tensor_cores"] and kernel["copies_ahead"], kernel
     # One instruction for every row count, or a row's bits could depend on its batch.

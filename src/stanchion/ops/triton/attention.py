@@ -86,7 +86,9 @@ def _attend(
     heads = kv_head * GROUP + members
     main, rest = tl.arange(0, VALUE_BLOCK)[None, :], VALUE_SIZE + tl.arange(0, REST_BLOCK)[None, :]
 
-    for index in range(tl.program_id(1), tl.load(tile_count), tl.num_programs(1)):
+    # Addresses that were hoisted out of this loop would crowd the sums out of the registers.
+    count, stride = tl.load(tile_count), tl.num_programs(1)
+    for index in tl.range(tl.program_id(1), count, stride, disable_licm=True):
         tile = tiles + 5 * index
         row, partial = tl.load(tile), tl.load(tile + 4)
         first_key, end_key = tl.load(tile + 2), tl.load(tile + 3)

@@ -22,7 +22,7 @@ class TritonKernels:
         if triton.knobs.runtime.interpret:
             if dtype == torch.bfloat16:
                 raise StartupError("Triton's interpreter lacks bfloat16; use another --dtype")
-            interpreter.fix_order_of_sums()
+            interpreter.mend()
 
     def tile_limits(self, group: int, key_size: int) -> tuple[int, int]:
         lanes, _ = attention.tile_shape(self._chip, key_size, self._dtype)
