@@ -5,7 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stanchion.text.detokenizer import Detokenizer
+from stanchion.text.detokenizer import Detokenizer, partial_match
 from stanchion.text.tokenizer import Tokenizer
 from tests.support.tiny import STORY, edit_json
 
@@ -60,7 +60,8 @@ def test_sentencepiece_settings_agree_with_transformers(sentencepiece_folder, se
 
 
 def detokenize(tokenizer, ids, stops=(), keep_stop=False):
-    detokenizer, pieces = Detokenizer(tokenizer, stops, tokenizer.special_ids, keep_stop), []
+    detokenizer = Detokenizer(tokenizer, sorted(stops), tokenizer.special_ids, keep_stop)
+    pieces = []
     for token in ids:
         text, stop = detokenizer.push(token)
         pieces.append(text)
@@ -103,3 +104,11 @@ def test_text_ends_at_the_first_stop_however_it_is_split(tokenizer, text, stops,
 def test_only_text_that_could_become_a_stop_is_held_back(tokenizer):
     ids = [token for char in "xyxz" for token in tokenizer.encode(char)]
     assert detokenize(tokenizer, ids, ["xzzzz"])[0] == ["", "xy", "", "", "xz"]
+
+
+@given(st.text("ab", max_size=12), st.lists(st.text("ab", min_size=1, max_size=5), max_size=4))
+def test_only_what_may_grow_into_a_stop_string_is_held(tokenizer, text, stops):
+    detokenizer, shown = Detokenizer(tokenizer, sorted(stops), frozenset(), False), ""
+    for end, char in enumerate(text, 1):
+        shown += detokenizer.push(tokenizer.token_id(char), may_stop=False)[0]
+        assert shown == text[: min((partial_match(text[:end], s) for s in stops), default=end)]

@@ -45,6 +45,7 @@ class Job:
     params: SamplingParams
     requests: list[Request]
     layout: Layout
+    stop_strings: list[str]  # sorted
     skipped_tokens: frozenset[int]  # left out of its text
     grammar: Grammar | None
 
@@ -83,7 +84,7 @@ class Admission:
         shared, ends = self._constraints(params, stops, layout), bit_set(stops)
         skipped = self._hidden if grammar or layout != PLAIN else self._tokenizer.special_ids
         skipped = skipped if params.skip_special_tokens else frozenset()
-        common = self._sampler(params)
+        common, stop_strings = self._sampler(params), sorted(params.stop or [])
 
         def request(prompt: Sequence[int], max_tokens: int, seed: int, choice: int) -> Request:
             sampler = replace(common, seed=seed, choice=choice, prompt_length=len(prompt))
@@ -100,7 +101,7 @@ class Admission:
             max_tokens = self._room(len(prompt), params, options.field)
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64
             requests = [request(prompt, max_tokens, seed, choice) for choice in range(params.n)]
-            jobs.append(Job(text, prompt, params, requests, layout, skipped, grammar))
+            jobs.append(Job(text, prompt, params, requests, layout, stop_strings, skipped, grammar))
         return jobs
 
     def top_logprobs(self, name: str, count: int | None) -> int | None:

@@ -48,7 +48,7 @@ class Generation:
         self._prompt_scores: list[Drawn] = []
         self._text = Detokenizer(
             tokenizer,
-            job.params.stop or [],
+            job.stop_strings,
             job.skipped_tokens,
             job.params.include_stop_str_in_output,
         )

@@ -1,5 +1,6 @@
 """Turns tokens into text one at a time, and finds stop strings."""
 
+import bisect
 import codecs
 from collections.abc import Sequence
 
@@ -17,7 +18,10 @@ def partial_match(text: str, marker: str) -> int:
 
 
 class Detokenizer:
-    """Holds back half a character, and text that may yet become a stop string."""
+    """Holds back half a character, and text that may yet become a stop string.
+
+    `stops` is sorted already, since this runs on the event loop for every choice.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str], skipped: frozenset[int], keep_stop: bool
@@ -43,9 +47,15 @@ class Detokenizer:
             self._held = ""
             self._decoder.reset()
             return text[: end if self._keep_stop else start], stop
-        certain = min((partial_match(text, stop) for stop in self._stops), default=len(text))
+        # What is passed over is never looked at again, so a character costs about one search.
+        certain = next((at for at in range(len(text)) if self._may_grow(text[at:])), len(text))
         self._held = text[certain:]
         return text[:certain], None
+
+    def _may_grow(self, start: str) -> bool:
+        """Whether a longer stop string begins with `start`."""
+        after = bisect.bisect_right(self._stops, start)
+        return after < len(self._stops) and self._stops[after].startswith(start)
 
     def flush(self) -> str:
         text, self._held = self._held + self._decoder.decode(b"", final=True), ""
