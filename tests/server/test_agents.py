@@ -158,3 +158,9 @@ def test_llama_3_calls_in_bare_json(tiny, tmp_path):
 def test_what_cannot_be_honoured_is_refused_by_name(server, fields, name):
     error = server.post("/v1/chat/completions", messages=QUESTION, **fields).json()["error"]
     assert (error["code"], error["param"]) == (400, name)
+
+
+def test_a_stop_string_does_not_cut_a_required_call(server):
+    request = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    _, _, [(_, arguments)], ending = chat(server, **request, stop=["city"])
+    assert json.loads(arguments)["city"] in ("Oslo", "Rome") and ending == "tool_calls"

@@ -85,6 +85,8 @@ class Admission:
         skipped = self._hidden if grammar or layout != PLAIN else self._tokenizer.special_ids
         skipped = skipped if params.skip_special_tokens else frozenset()
         common, stop_strings = self._sampler(params), sorted(params.stop or [])
+        if layout.calls and layout.calls.is_required:  # a call cut short would not fit its schema
+            stop_strings = []
 
         def request(prompt: Sequence[int], max_tokens: int, seed: int, choice: int) -> Request:
             sampler = replace(common, seed=seed, choice=choice, prompt_length=len(prompt))
