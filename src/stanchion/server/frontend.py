@@ -77,17 +77,27 @@ class Frontend:
         return serving and self.engine.worker_is_up
 
     @contextmanager
-    def seat(self, body_bytes: int) -> Iterator[None]:
-        """Held for the life of a request. Raises UnavailableError if there is none."""
+    def seat(self) -> Iterator[Callable[[int], None]]:
+        """Held for the life of a request, which reports its body's bytes as they arrive.
+
+        Raises UnavailableError if there is no seat, or no room for the bytes.
+        """
         if self.draining:
             raise UnavailableError("the server is shutting down")
-        bytes_ran_out = body_bytes > LARGE_BYTES and self._held_bytes > MAX_HELD_BYTES
-        if self.open_requests >= self._capacity or bytes_ran_out:
+        if self.open_requests >= self._capacity:
             raise _queue_full()
+        body_bytes = 0
+
+        def hold(count: int) -> None:
+            nonlocal body_bytes
+            body_bytes += count
+            self._held_bytes += count
+            if body_bytes > LARGE_BYTES and self._held_bytes > MAX_HELD_BYTES:
+                raise _queue_full()
+
         self.open_requests += 1
-        self._held_bytes += body_bytes
         try:
-            yield
+            yield hold
         finally:
             self.open_requests -= 1
             self._held_bytes -= body_bytes

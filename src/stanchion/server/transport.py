@@ -71,9 +71,10 @@ class Endpoint:
                 await self._answer(request, body, send)
 
         try:
+            _check_headers(request)
             with ExitStack() as seat:
-                seat.enter_context(self._frontend.seat(_declared_length(request)))
-                await _until_disconnect(answer(await _read(request), seat), receive)
+                hold = seat.enter_context(self._frontend.seat())
+                await _until_disconnect(answer(await _read(request, hold), seat), receive)
         except (ClientDisconnect, TimeoutError):
             return
         except Exception as error:
@@ -136,21 +137,19 @@ def wording_bytes(delta: Delta) -> int:
     return BYTES_PER_LOGPROB * sum(len(part) * (1 + len(part[0].top_ids)) for part in scored)
 
 
-def _declared_length(request: Request) -> int:
-    """A body of unknown length counts as the largest."""
+def _check_headers(request: Request) -> None:
     media_type = request.headers.get("content-type", "application/json").partition(";")[0]
     if media_type.strip().lower() != "application/json":
         raise InvalidRequestError("the Content-Type must be application/json")
-    length = int(request.headers.get("content-length", limits.MAX_BODY_BYTES))
-    if length > limits.MAX_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
         raise _too_large()
-    return length
 
 
-async def _read(request: Request) -> bytes:
+async def _read(request: Request, hold: Callable[[int], None]) -> bytes:
     body = bytearray()
     async with asyncio.timeout(CLIENT_SECONDS):
         async for chunk in request.stream():
+            hold(len(chunk))
             body += chunk
             if len(body) > limits.MAX_BODY_BYTES:
                 raise _too_large()
