@@ -201,3 +201,10 @@ SWITCHES = ("echo", "stream", "ignore_eos", "return_token_ids", "skip_special_to
 def test_any_mix_of_valid_fields_is_answered(server, path, fields):
     reply = survives(server, path, fields)
     assert reply.status_code == 200 or "leave no token" in reply.text
+
+
+@pytest.mark.parametrize("name", ["metadata", "text", "tools"])
+def test_a_field_that_a_response_repeats_must_be_text(server, name):
+    value = {"type": "function", "name": "f", "description": "\ud800"}
+    fields = {name: [value] if name == "tools" else value, "tool_choice": "none"}
+    assert survives(server, "/v1/responses", fields).json()["error"]["param"] == name

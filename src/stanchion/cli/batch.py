@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import msgspec
 import uvloop
 from tqdm import tqdm
 
@@ -106,13 +107,15 @@ async def _row(frontend: Frontend, line: Line) -> bytes:
         fields = await frontend.offload(len(line.content), lambda: parse_json(line.content, "line"))
         given = fields.get("custom_id")
         custom_id = given if type(given) is int else checks.text("custom_id", given)
-        body = await _answer(frontend, line, fields)
+        # Encoded here, so that a reply that cannot be written fails its own line.
+        body = msgspec.Raw(msgspec.json.encode(await _answer(frontend, line, fields)))
     except UnavailableError:
         raise
     except Exception as error:
         failure = contain(error)
-        status, body = failure.status, error_body(failure)
-        message = f"line {line.number}: {body['error']['message']}"
+        worded = error_body(failure)
+        status, body = failure.status, msgspec.Raw(msgspec.json.encode(worded))
+        message = f"line {line.number}: {worded['error']['message']}"
         problem = {"code": failure.kind, "message": message, "line": line.number}
     response = {"status_code": status, "request_id": line.key, "body": body}
     return Output.encode(line, custom_id, response, problem)

@@ -1,6 +1,7 @@
 """POST /v1/responses, without stored state."""
 
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -22,6 +23,9 @@ from stanchion.server.frontend import Frontend
 from stanchion.server.schemas import Body, Unsupported
 from stanchion.types import checks
 from stanchion.types.errors import RequestError
+
+# The reply repeats these, whether or not they reach the prompt.
+REPEATED = ("instructions", "metadata", "text", "tool_choice", "tools")
 
 TEXT_EVENTS = {
     "reasoning": "reasoning_text",
@@ -109,6 +113,8 @@ def _messages(items: list[Json]) -> list[Json]:
 class ModelResponse(BlockExchange):
     def __init__(self, frontend: Frontend, fields: Json, request_id: str | None = None) -> None:
         self._request = frontend.parse(fields, ResponsesBody)
+        for name in REPEATED:
+            checks.text(name, json.dumps(getattr(self._request, name), ensure_ascii=False))
         chat = as_chat(fields, _translate(self._request))
         super().__init__(frontend, chat, "resp_", request_id)
         self._created = int(time.time())
