@@ -208,3 +208,15 @@ def test_a_field_that_a_response_repeats_must_be_text(server, name):
     value = {"type": "function", "name": "f", "description": "\ud800"}
     fields = {name: [value] if name == "tools" else value, "tool_choice": "none"}
     assert survives(server, "/v1/responses", fields).json()["error"]["param"] == name
+
+
+def test_echo_cannot_multiply_a_truncated_message(server):
+    long = [{"role": "assistant", "content": "a " * (limits.MAX_ECHO_CHARS // 1000)}]
+    fields = {"messages": long, "echo": True, "n": 501, "truncate_prompt_tokens": 1}
+    assert survives(server, "/v1/chat/completions", fields).json()["error"]["param"] == "echo"
+
+
+def test_each_choice_echoes_its_own_prompt(server):
+    prompts = ["one", server.ok("/tokenize", prompt="two")["tokens"]]
+    reply = server.complete(prompt=prompts, n=2, temperature=1, echo=True, max_tokens=0)
+    assert [choice["text"] for choice in reply["choices"]] == ["one", "one", "two", "two"]

@@ -8,7 +8,7 @@ from stanchion.engine.admission import Job
 from stanchion.engine.generation import Delta
 from stanchion.engine.logprobs import ranked_prompt
 from stanchion.server.agents import layout_of
-from stanchion.server.exchange import Json, OpenAIExchange
+from stanchion.server.exchange import Json, OpenAIExchange, check_echo
 from stanchion.server.frontend import Frontend
 from stanchion.server.logprobs import LogprobWriter
 from stanchion.server.schemas import ChatBody
@@ -50,6 +50,7 @@ class ChatCompletion(OpenAIExchange):
         if body.echo:
             (last,) = normalise(body.messages[-1:], keep_developer=True)
             self._echoed = last["content"] if last["role"] == "assistant" else ""
+            check_echo(len(self._echoed), self.jobs[0].params.n)
 
     def whole(self, choices: list[Delta]) -> Json:
         return super().whole(choices) | self._about_prompt(choices[0])

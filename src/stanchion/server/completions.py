@@ -5,7 +5,7 @@ from typing import Any
 
 from stanchion.engine.generation import Delta
 from stanchion.engine.logprobs import ranked_prompt
-from stanchion.server.exchange import Json, OpenAIExchange
+from stanchion.server.exchange import Json, OpenAIExchange, check_echo
 from stanchion.server.frontend import Frontend
 from stanchion.server.logprobs import LogprobWriter
 from stanchion.server.schemas import CompletionBody
@@ -29,6 +29,10 @@ class Completion(OpenAIExchange):
             if params.max_tokens == 0:
                 params.prompt_logprobs = body.logprobs or 0
         self.jobs = engine.admission.admit(_prompts(body.prompt), params, body.options("prompt"))
+        # Decoded once and here, since a stream's first chunks are worded on the event loop.
+        echoed = self.jobs if body.echo else []
+        self._echoes = [job.text or self._tokenizer.decode(job.prompt) for job in echoed]
+        check_echo(sum(map(len, self._echoes)), params.n)
 
     def choice(self, choice: Delta) -> Json:
         return self._word(choice, is_first=True)
@@ -39,7 +43,7 @@ class Completion(OpenAIExchange):
     def _word(self, delta: Delta, is_first: bool) -> Json:
         body, job = self._body, delta.job
         echoes = body.echo and is_first
-        echoed = (job.text or self._tokenizer.decode(job.prompt)) if echoes else ""
+        echoed = self._echoes[delta.index // job.params.n] if echoes else ""
         choice: Json = {
             "index": delta.index,
             "text": echoed + delta.text,

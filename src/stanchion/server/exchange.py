@@ -13,8 +13,8 @@ from stanchion.engine.generation import Delta
 from stanchion.server.errors import error_body
 from stanchion.server.frontend import Frontend
 from stanchion.server.schemas import GenerationBody, StreamOptions
-from stanchion.types import checks
-from stanchion.types.errors import RequestError
+from stanchion.types import checks, limits
+from stanchion.types.errors import InvalidRequestError, RequestError
 
 Json = dict[str, Any]
 
@@ -33,6 +33,13 @@ def event(data: Json) -> bytes:
 
 def reply_id(prefix: str, request_id: str | None) -> str:
     return prefix + checks.text("request_id", request_id or uuid.uuid4().hex)[:256]
+
+
+def check_echo(chars: int, n: int) -> None:
+    """The context does not bound it: text may be truncated, or give no tokens."""
+    if chars * n > limits.MAX_ECHO_CHARS:
+        problem = f"echo times n would repeat more than {limits.MAX_ECHO_CHARS} characters"
+        raise InvalidRequestError(problem, "echo")
 
 
 class Exchange(ABC):

@@ -9,6 +9,7 @@ MAX_N = 1024
 MAX_CHOICES = 4096  # prompts times n
 MAX_PROMPT_TOKENS = 32_000_000  # summed over the choices
 MAX_PROMPT_LOGPROBS = 2_000_000  # entries, summed over the choices
+MAX_ECHO_CHARS = 64_000_000  # summed over the choices
 MAX_TOKENIZE_CHARS = 2_000_000  # or eight for each token of the context, if that is more
 MAX_STOP_STRINGS = 256
 MAX_BAD_WORDS = 1024
