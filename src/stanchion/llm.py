@@ -31,6 +31,7 @@ Progress = bool | Callable[..., Any]
 
 # vLLM's arguments that cannot change a result here.
 IGNORED_ARGUMENTS = frozenset({"trust_remote_code", "disable_log_stats"})
+WIND_DOWN_SECONDS = 15
 
 
 class LLM:
@@ -77,6 +78,9 @@ class LLM:
         inputs = []
         for prompt, rank in zip(listed, _each("priority", priority, 0, len(listed)), strict=True):
             fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+            for name in ("multi_modal_data", "prompt_embeds"):
+                if fields.get(name) is not None:
+                    raise InvalidRequestError(f"{name} is not supported", name)
             content = fields.get("prompt_token_ids", fields.get("prompt"))
             inputs.append((content, Options(cache_salt=fields.get("cache_salt"), priority=rank)))
         return self._run(inputs, sampling_params, use_tqdm)
@@ -112,8 +116,6 @@ class LLM:
     def _run(
         self, inputs: list[tuple[object, Options]], given: Params, progress: Progress
     ) -> list[RequestOutput]:
-        if not self._close.alive:
-            raise UnavailableError("this LLM has been shut down")
         params = _each("sampling_params", given, self.get_default_sampling_params(), len(inputs))
         jobs: list[Job] = []
         for index, (prompt, options) in enumerate(inputs):
@@ -160,6 +162,7 @@ class Background:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._engine: Engine | None = None
+        self._closing, self._is_closed = threading.RLock(), False
         self._thread = threading.Thread(target=self._serve, name="stanchion", daemon=True)
         self._thread.start()
 
@@ -167,6 +170,9 @@ class Background:
         self._loop.run_forever()
         if self._engine is not None:
             self._loop.run_until_complete(self._engine.stop())
+        # Each call that is left ends by itself now, and another thread may be waiting for it.
+        if left := asyncio.all_tasks(self._loop):
+            self._loop.run_until_complete(asyncio.wait(left, timeout=WIND_DOWN_SECONDS))
         self._loop.close()
 
     def start(self, config: EngineConfig) -> Engine:
@@ -174,14 +180,20 @@ class Background:
         return self._engine
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        with self._closing:
+            if self._is_closed:
+                coroutine.close()
+                raise UnavailableError("this LLM has been shut down")
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C, stop what was asked for
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        with self._closing:
+            self._is_closed = True
+            self._loop.call_soon_threadsafe(self._loop.stop)
         if threading.current_thread() is not self._thread:  # the collector runs on any thread
             self._thread.join()
 

@@ -1,15 +1,21 @@
 import asyncio
 import gc
 import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 
 from stanchion import LLM, SamplingParams, StructuredOutputsParams
+from tests.support.server import eventually
 from tests.support.tiny import STORY, edit_json, largest_gap, reference_logprobs, token_ids
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
+LONG = SamplingParams(n=512, max_tokens=1000, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +73,8 @@ def test_a_bad_argument_raises_and_the_engine_goes_on(llm):
         llm.generate(["fine", ""])
     with pytest.raises(ValueError, match="2 items for 1 prompts"):
         llm.generate("fine", [GREEDY, GREEDY])
+    with pytest.raises(ValueError, match="multi_modal_data"):
+        llm.generate({"prompt": "fine", "multi_modal_data": {"image": b""}})
     changed = GREEDY.clone()
     changed.top_p = 7
     with pytest.raises(ValueError, match="top_p"):
@@ -132,3 +140,30 @@ def test_structured_outputs_shape_each_prompt_by_its_own_params(llm):
     assert [output.outputs[0].text for output in outputs] == ["yes", "no"]
     with pytest.raises(ValueError, match="prompt 0: the grammar of structured_outputs"):
         llm.generate("a", SamplingParams(structured_outputs={"regex": "("}))
+
+
+def test_ctrl_c_stops_its_own_call(llm):
+    def interrupt():
+        eventually(lambda: llm._engine.unfinished)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt)
+        llm.generate("x", LONG, use_tqdm=False)
+    assert len(tokens(llm.generate("fine", GREEDY))[0]) == 8
+    assert llm._engine.unfinished == 0
+
+
+def test_a_shutdown_ends_the_calls_of_other_threads(tiny):
+    llm = LLM(tiny, threads=1)
+
+    def shut_down_first(**settings):
+        llm.shutdown()
+        return tqdm(**settings)
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(llm.generate, "x", LONG, use_tqdm=False)
+        eventually(lambda: llm._engine.unfinished)
+        with pytest.raises(RuntimeError, match="has been shut down"):
+            llm.generate("x", use_tqdm=shut_down_first)
+        assert "shutting down" in running.result()[0].error
