@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import shutil
 
 import pytest
 
@@ -10,6 +11,7 @@ from stanchion.server.config import ServerConfig
 from stanchion.types.config import EngineConfig, Speculation
 from stanchion.types.errors import StartupError
 from tests.support.server import ROOT
+from tests.support.tiny import edit_json
 
 
 def read(line):
@@ -158,6 +160,27 @@ def test_a_dry_run_reads_no_weights_and_shows_no_key(tiny, tmp_path, capsys):
     assert "--swap-space 4 no effect" in shown and "hunter2" not in shown
     # Two layers of keys and values, for two heads of 12, in two bytes each.
     assert "192 bytes a token" in shown and f"{2**20 // 192 // 16 * 16:,} tokens" in shown
+
+
+def test_a_dry_run_checks_quantization_against_the_model(tiny, tmp_path, capsys):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+
+    def refusal(method):
+        status = main(["serve", str(folder), "-q", method, "--dry-run"])
+        return status and capsys.readouterr().err
+
+    assert not refusal("int4") and "is not quantised" in refusal("awq")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
+    assert not refusal("awq_marlin") and "is already awq" in refusal("int4")
+
+
+@pytest.mark.parametrize("split, token_bytes", [("-tp 2", 96), ("-tp 6", 96), ("-tp 2 -pp 2", 48)])
+def test_a_dry_run_plans_for_one_rank(tiny, capsys, split, token_bytes):
+    """Each of two layers has two KV heads, which cannot be cut any finer."""
+    assert main(f"serve {tiny} {split} --kv-cache-memory-bytes 1M --dry-run".split()) == 0
+    shown = capsys.readouterr().out
+    assert f" {token_bytes} bytes a token on each rank" in shown
+    assert f"{2**20 // token_bytes // 16 * 16:,} tokens" in shown
 
 
 def test_the_docs_name_every_flag_and_variable():

@@ -1,7 +1,8 @@
 """`stanchion serve --dry-run`: what becomes of each flag, and the memory plan."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from stanchion import hub
@@ -11,9 +12,13 @@ from stanchion.folder import read_json
 from stanchion.models import build_model
 from stanchion.ops import host
 from stanchion.ops.census import Census
-from stanchion.types.config import DTYPES, Device, EngineConfig
+from stanchion.ops.protocol import Attention, Model, Part
+from stanchion.types.config import DTYPES, Device, EngineConfig, Grid
+from stanchion.worker.checkpoint import Checkpoint
+from stanchion.worker.layouts import recognise
+from stanchion.worker.loading import _bits_at_load
 
-FOUR_BIT_NAMES = ("int4", "awq", "gptq")
+ANY_PART = Part("", 1, range(1))
 
 
 def describe(settings: Settings) -> str:
@@ -34,24 +39,31 @@ def _table(rows: list[tuple[str, str]]) -> str:
 def _plan(config: EngineConfig) -> Iterator[tuple[str, str]]:
     folder = hub.tokenizer_folder(config.model, config.revision, config.download_dir)
     values = read_json(folder / "config.json")
-    model = build_model(values)
-    census = Census(model)
+    model, grid = build_model(values), config.grid
+    census = SplitCensus(model, grid)
     parameters = sum(map(math.prod, census.tensors().values()))
-    weight_bytes = parameters * _weight_bits(config, values) // 8
+    weight_bytes = parameters * _weight_bits(config, folder, values) // 8
     value_bytes = 4 if DTYPES[config.dtype] == "float32" else 2
     token_bytes = census.cache_values_per_token * value_bytes
     length = sizing.wanted_length(config, model.max_length)
     yield "weights", f"about {_bytes(weight_bytes)}, for {parameters:,} parameters"
-    yield "one context", f"{_bytes(length * token_bytes)}: {token_bytes:,} bytes a token"
+    whose = " on each rank" if grid.ranks > 1 else ""
+    if whose:
+        each = _bytes(weight_bytes // grid.ranks)
+        yield f"{grid.ranks} ranks", f"about {each} of weights each, if the model splits evenly"
+    yield "one context", f"{_bytes(length * token_bytes)}: {token_bytes:,} bytes a token{whose}"
 
     is_sized = config.kv_cache_memory_bytes or config.num_gpu_blocks_override
     if not is_sized and (config.device in ("cuda", "npu") or config.backend == "triton"):
         share = f"{config.gpu_memory_utilization:.0%} of the device's memory"
         yield "cache", f"what the weights leave of {share}"
         return
+    if not is_sized and config.distributed_executor_backend == "ray":
+        yield "cache", "sized from the free memory of the nodes that Ray picks"
+        return
     free = host.available_memory()
     yield "host memory", f"{_bytes(free)} free"
-    spare = int(host.CACHE_SHARE * max(0, free - weight_bytes))
+    spare = int(host.CACHE_SHARE * max(0, free - weight_bytes)) // grid.ranks
     device = Device(
         backend=config.backend,
         description="",
@@ -64,16 +76,38 @@ def _plan(config: EngineConfig) -> Iterator[tuple[str, str]]:
     cache = sizing.plan_cache(config, length, device)
     tokens = cache.pages * cache.page_size
     where = "" if is_sized else ", if the model runs on the CPU"
-    yield "cache", f"{_bytes(tokens * token_bytes)}: {tokens:,} tokens{where}"
+    yield "cache", f"{_bytes(tokens * token_bytes)}{whose}: {tokens:,} tokens{where}"
     yield "context", f"{cache.max_length:,} tokens; {tokens // cache.max_length:,} full ones fit"
 
 
-def _weight_bits(config: EngineConfig, values: Mapping[str, Any]) -> int:
-    stored = values.get("quantization_config")
-    if isinstance(stored, dict):
-        return 4 if stored.get("bits") == 4 else 8
-    if config.quantization:
-        return 4 if config.quantization.startswith(FOUR_BIT_NAMES) else 8
+class SplitCensus(Census):
+    """Counts the cache of one rank, which holds whole KV heads, and all of a latent."""
+
+    def __init__(self, model: Model, grid: Grid) -> None:
+        self._ways = grid.tensor_size
+        super().__init__(model)
+        layers = math.ceil(model.layer_count / grid.stages)
+        self.cache_values_per_token = self.cache_values_per_token * layers // model.layer_count
+
+    def attend(self, qkv: int, attention: Attention) -> int:
+        elsewhere = attention.kv_heads - math.ceil(attention.kv_heads / self._ways)
+        self.cache_values_per_token -= 2 * elsewhere * attention.head_size
+        return super().attend(qkv, attention)
+
+
+class Unread(Checkpoint):
+    """Holds no tensor: a folder's small files are enough to tell its layout."""
+
+    def __init__(self) -> None:
+        self._entries = {}
+
+
+def _weight_bits(config: EngineConfig, folder: Path, values: dict[str, Any]) -> int:
+    layout = recognise(folder, values, Unread())
+    if bits := _bits_at_load(config.quantization, layout.method):
+        return bits
+    if layout.method is not None:
+        return 4 if layout.format(ANY_PART, 1).kind == "int4" else 8
     return 32 if values.get("dtype", values.get("torch_dtype")) == "float32" else 16
 
 
