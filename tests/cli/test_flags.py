@@ -189,3 +189,7 @@ def test_the_docs_name_every_flag_and_variable():
     groups += [flags.IGNORED, [entry.flag for entry in flags.UNSUPPORTED]]
     names = {f"--{flag.name}" for group in groups for flag in group} | set(flags.VARIABLES)
     assert names <= set(re.findall(r"[\w-]+", page))
+
+
+def test_an_optimisation_level_may_touch_its_flag():
+    assert read("m -O3").values == read("m -O 3").values

@@ -74,7 +74,7 @@ class Parser:
         values: dict[str, Any] = {}
         words = deque(arguments)
         while words:
-            word = words.popleft()
+            word = re.sub(r"^-O(?=\d$)", "-O=", words.popleft())  # vLLM takes -O3
             if match := FLAG_WORD.fullmatch(word):
                 spelling, path, attached = match.groups()
                 flag, is_inverse = self._find(spelling)
