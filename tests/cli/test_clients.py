@@ -2,10 +2,14 @@
 
 import json
 import socket
+import statistics
 import subprocess
+import threading
+from types import SimpleNamespace
 
 import pytest
 
+from stanchion.cli import bench
 from stanchion.cli.bench_report import Timing, summarise
 from tests.support.server import STANCHION
 
@@ -46,6 +50,40 @@ def test_a_benchmark_sends_the_load_that_it_reports(server, tiny, tmp_path, back
     assert server.metric("vllm:generation_tokens_total") - before == 54 + 1
     if backend == "vllm":
         assert figures["total_input_tokens"] == 240
+
+
+def run_load(monkeypatch, tiny, on_request, **settings):
+    """Runs a benchmark on a clock that only sleeping moves, and returns each sleep."""
+    sleeps = []
+
+    def send(plan, client, prompt, length, max_tokens):
+        if max_tokens > 1:  # not the test request
+            on_request()
+        return Timing(length, max_tokens, [1, 2])
+
+    clock = SimpleNamespace(sleep=sleeps.append, perf_counter=lambda: sum(sleeps))
+    monkeypatch.setattr(bench, "time", clock)
+    monkeypatch.setattr(bench, "_send", send)
+    plan = bench.Plan(model=str(tiny), random_input_len=2, **settings)
+    assert bench._run(plan, None)["completed"] == plan.num_prompts
+    return sleeps
+
+
+def test_requests_leave_with_exponential_gaps_at_the_rate(monkeypatch, tiny):
+    first, *gaps = run_load(monkeypatch, tiny, lambda: None, num_prompts=1000, request_rate=4)
+    assert first == 0
+    assert [statistics.mean(gaps), statistics.stdev(gaps)] == pytest.approx([0.25, 0.25], rel=0.1)
+
+
+def test_the_gate_keeps_just_so_many_requests_in_flight(monkeypatch, tiny):
+    together, senders = threading.Barrier(3, timeout=60), set()
+
+    def on_request():
+        senders.add(threading.current_thread())
+        together.wait()
+
+    run_load(monkeypatch, tiny, on_request, num_prompts=30, max_concurrency=3, request_rate=100)
+    assert len(senders) == 3
 
 
 def test_a_chat_keeps_its_history(server):
