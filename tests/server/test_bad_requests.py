@@ -151,21 +151,34 @@ FIELDS = st.sampled_from(
     sorted({*(name for body in BODIES for name in body.__struct_fields__), "tokens", "\ud83d"})
 )
 MESSAGE = st.fixed_dictionaries({"role": TEXT}, optional={"content": VALUES, "tool_calls": VALUES})
-SOUND = {"prompt": "Hi", "messages": TALK, "input": "Hi", "tokens": [5], "max_tokens": 4}
+SOUND = {
+    "/v1/completions": {"prompt": "Hi", "max_tokens": 4},
+    "/v1/chat/completions": {"messages": TALK, "max_tokens": 4},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 4},
+    "/v1/messages": {"messages": TALK, "max_tokens": 4},
+    "/v1/messages/count_tokens": {"messages": TALK},
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [5]},
+}
 
 
 def survives(server, path, fields):
-    reply = server.post(path, **SOUND | {"max_output_tokens": 4} | fields)
+    reply = server.post(path, **SOUND[path] | fields)
     assert reply.status_code in (200, 400, 404), reply.text
     assert "InternalServerError" not in reply.text
     return reply
 
 
 @pytest.mark.parametrize("path", POST_ROUTES)
+def test_the_body_that_the_fuzzer_spoils_is_sound(server, path):
+    assert survives(server, path, {}).status_code == 200
+
+
+@pytest.mark.parametrize("path", POST_ROUTES)
 @settings(max_examples=300)
 @given(
     st.dictionaries(FIELDS, VALUES, max_size=2)
-    | st.fixed_dictionaries({"messages": st.lists(MESSAGE, max_size=2)})
+    | st.lists(MESSAGE, max_size=2).map(lambda talk: {"messages": talk, "input": talk})
 )
 def test_no_body_gets_a_5xx(server, path, fields):
     survives(server, path, fields)
