@@ -43,14 +43,13 @@ class Ceiling:
     def __init__(self, folder: Path, machine: Machine) -> None:
         model = build_model(read_json(folder / "config.json"))
         self._census, self._machine = Census(model), machine
-        self._head_flops = 2 * model.vocab_size * model.hidden_size
         # A 16-bit weight is two bytes and two operations. Experts that are not chosen are neither.
-        self.weight_bytes = self._census.flops_per_token + self._head_flops
+        self.weight_bytes = self._census.flops_per_token + self._census.flops_per_draw
 
     def seconds(self, rows: int, scored: int, context: float, cached: float) -> float:
         """`context` is the mean over the rows, and `cached` the distinct tokens that they read."""
         census = self._census
         flops = rows * (census.flops_per_token + context * census.flops_per_key)
-        flops += scored * self._head_flops
+        flops += scored * census.flops_per_draw
         read = self.weight_bytes + 2 * cached * census.cache_values_per_token
         return max(flops / self._machine.flops, read / self._machine.bytes_per_second)

@@ -20,6 +20,8 @@ class Decoder(ABC):
         self.max_length = RopeConfig(config).max_length
         self.epsilon = config.number("rms_norm_eps", 1e-6)
         self._blocks = [self._sublayers(index) for index in range(self.layer_count)]
+        # Nothing after the last attention reaches the cache, so only scored rows need it.
+        self._last_mlp = self._blocks[-1].pop()
         self._final_norm = Norm("model.norm", hidden, self.epsilon)
         self._tied = config.get("tie_word_embeddings", bool, False)
         self._embedding = Linear.of({"model.embed_tokens": self.vocab_size}, hidden, min_bits=8)
@@ -52,6 +54,8 @@ class Decoder(ABC):
         return x
 
     def logits(self, ops: Ops[Rows], x: Rows) -> Rows:
+        norm, mlp = self._last_mlp
+        x = mlp(ops, ops.norm(x, norm), residual=x)
         return ops.linear(ops.norm(x, self._final_norm), self._head)
 
     def ignores(self, tensor: str) -> bool:

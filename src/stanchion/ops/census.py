@@ -24,6 +24,7 @@ class Census:
         x = hidden_states(model, self)
         body_flops = self.flops_per_token
         assert model.logits(self, x) == model.vocab_size
+        self.flops_per_draw = self.flops_per_token - body_flops
         self.flops_per_token = body_flops  # few of a prompt's rows reach the head
 
     def modules(self) -> list[Linear]:

@@ -189,14 +189,15 @@ class Model(Protocol):
 
     def block(self, ops: Ops[Rows], index: int, x: Rows) -> Rows: ...
 
-    def logits(self, ops: Ops[Rows], x: Rows) -> Rows: ...
+    def logits(self, ops: Ops[Rows], x: Rows) -> Rows:
+        """The head, which only scored rows go through. It may use any op but attention."""
 
     def ignores(self, tensor: str) -> bool:
         """Whether a checkpoint may hold this tensor although the model does not read it."""
 
 
 def hidden_states(model: Model, ops: Ops[Rows]) -> Rows:
-    """The forward pass up to the head, which only scored rows go through."""
+    """The forward pass up to the head."""
     x = model.embed(ops)
     for index in range(model.layer_count):
         x = model.block(ops, index, x)
