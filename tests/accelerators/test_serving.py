@@ -22,6 +22,7 @@ def test_a_server_scores_as_the_reference_does(family, backend, split):
         choice = server.choice(**fields, echo=True, logprobs=0, return_token_ids=True)
         assert f"on the {backend} back end" in server.log()
         assert server.log().count("cannot promise equal bits") == (backend == "torch")
+        assert bool(server.metric("stanchion:rows_run_ahead_total")) == (split != "pipeline")
         assert len(server.workers()) == (1 if split == "alone" else 2)
     scores = choice["logprobs"]["token_logprobs"][1:]
     assert largest_gap(scores, reference(IDS + choice["token_ids"])) < 1e-3

@@ -16,7 +16,7 @@ from stanchion.ops.protocol import Attention, Model, Part
 from stanchion.types.config import DTYPES, Device, EngineConfig, Grid
 from stanchion.worker.checkpoint import Checkpoint
 from stanchion.worker.layouts import recognise
-from stanchion.worker.loading import _bits_at_load
+from stanchion.worker.loading import bits_to_quantise
 
 ANY_PART = Part("", 1, range(1))
 
@@ -104,7 +104,7 @@ class Unread(Checkpoint):
 
 def _weight_bits(config: EngineConfig, folder: Path, values: dict[str, Any]) -> int:
     layout = recognise(folder, values, Unread())
-    if bits := _bits_at_load(config.quantization, layout.method):
+    if bits := bits_to_quantise(config.quantization, layout.method):
         return bits
     if layout.method is not None:
         return 4 if layout.format(ANY_PART, 1).kind == "int4" else 8

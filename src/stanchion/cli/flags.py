@@ -41,8 +41,8 @@ ENGINE_FLAGS = {
     ],
     "devices": [
         Flag("device", one_of("auto", "cpu", "cuda", "npu"), "auto, cpu, cuda or npu"),
-        Flag("backend", one_of("auto", "native", "triton", "torch"), "native, triton or torch"),
-        Flag("threads", integer, "(default: the cores that the process may use)"),
+        Flag("backend", str, "auto, native, triton, torch or an installed plugin"),
+        Flag("threads", integer, "for each rank (default: its share of the usable cores)"),
         Flag("tensor-parallel-size", integer, "ranks that share each layer", ("-tp",)),
         Flag("pipeline-parallel-size", integer, "stages of consecutive layers", ("-pp",)),
         Flag("distributed-executor-backend", str, "mp (default) or ray"),
@@ -50,7 +50,7 @@ ENGINE_FLAGS = {
         Flag("compilation-config", json_object, '{"cudagraph_capture_sizes":[1,8]}', ("-cc",)),
     ],
     "cache": [
-        Flag("dtype", str, "the cache's type: float16 (default), bfloat16 or float32"),
+        Flag("dtype", str, "float16, bfloat16 or float32; on native, for the cache alone"),
         Flag("block-size", integer, "tokens in a cache page (default: 16)"),
         Flag("gpu-memory-utilization", number, "share of a GPU's memory to use (default: 0.92)"),
         Flag("kv-cache-memory-bytes", size, "the cache's size (on a CPU: half of free memory)"),

@@ -142,6 +142,7 @@ class EngineMetrics(Collector):
             ("stanchion:steps", "Steps executed", stats.steps),
             ("stanchion:computed_tokens", "Rows computed", stats.computed_tokens),
             ("stanchion:prefill_chunks", "Prompt chunks before the last", stats.prefill_chunks),
+            ("stanchion:rows_run_ahead", "Rows sent before their token", stats.rows_run_ahead),
             ("stanchion:worker_restarts", "Workers lost", stats.worker_restarts),
             ("stanchion:contained_faults", "Requests ended by a fault", stats.contained_faults),
         ):

@@ -29,12 +29,12 @@ def open_model(folder: Path, quantization: str | None) -> tuple[Model, "StoredWe
     if config.get("tie_word_embeddings") and head in checkpoint and embedding in checkpoint:
         config["tie_word_embeddings"] = checkpoint.equal(head, embedding)
     model, layout = build_model(config), recognise(folder, config, checkpoint)
-    weights = StoredWeights(layout, _bits_at_load(quantization, layout.method))
+    weights = StoredWeights(layout, bits_to_quantise(quantization, layout.method))
     checkpoint.check(weights.expected(Census(model)), model.ignores)
     return model, weights
 
 
-def _bits_at_load(asked: str | None, stored: str | None) -> int | None:
+def bits_to_quantise(asked: str | None, stored: str | None) -> int | None:
     if asked is None or METHOD_ALIASES.get(asked, asked) == stored:
         return None
     if stored is not None:
