@@ -38,13 +38,14 @@ class Machine:
 
 
 class Ceiling:
-    """For 16-bit weights and cache. A step takes the longer of its reads and its arithmetic."""
+    """For a 16-bit cache. A step takes the longer of its reads and its arithmetic."""
 
-    def __init__(self, folder: Path, machine: Machine) -> None:
+    def __init__(self, folder: Path, machine: Machine, bytes_per_weight: float = 2) -> None:
         model = build_model(read_json(folder / "config.json"))
         self._census, self._machine = Census(model), machine
-        # A 16-bit weight is two bytes and two operations. Experts that are not chosen are neither.
-        self.weight_bytes = self._census.flops_per_token + self._census.flops_per_draw
+        # A weight is two operations. Experts that are not chosen are not read.
+        weights = (self._census.flops_per_token + self._census.flops_per_draw) / 2
+        self.weight_bytes = weights * bytes_per_weight
 
     def seconds(self, rows: int, scored: int, context: float, cached: float) -> float:
         """`context` is the mean over the rows, and `cached` the distinct tokens that they read."""

@@ -3,6 +3,7 @@
 python -m benchmarks.widths [DeepSeek-V2-Lite Qwen2.5-7B-1M long]
 """
 
+import math
 import random
 import re
 import statistics
@@ -33,9 +34,10 @@ def real_widths(name: str) -> str:
     model = build_model(read_json(folder / "config.json"))
     with serve(folder, "--max-model-len", 8192) as server:
         peak = memory(server, "VmHWM") / memory(server, "VmRSS")
-        runs = []
+        parameters = sum(map(math.prod, Census(model).tensors().values()))
+        bytes_per_weight, runs = server.metric("stanchion:weight_bytes") / parameters, []
         for seed in range(5):
-            ceiling = Ceiling(folder, Machine.measure())
+            ceiling = Ceiling(folder, Machine.measure(), bytes_per_weight)
             decode, prefill = (w.tokens_per_second(server.url, seed) for w in (DECODE, PREFILL))
             shares = decode / DECODE.best_rate(ceiling), prefill / PREFILL.best_rate(ceiling)
             runs.append((decode, prefill, *shares))

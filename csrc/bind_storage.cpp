@@ -27,6 +27,7 @@ void write_rows(const Matrix& self, Pool& pool, int first, Table<uint8_t> values
                 Table<float> scales, Table<uint8_t> zeros) {
   const size_t rows = values.shape(0), groups = is_float(self.format) ? 0 : self.groups();
   require(self.data, "place() has not been called");
+  require(self.starts.empty(), "the matrix has been squeezed");
   require(first >= 0 && first + rows <= size_t(self.stored_rows()) &&
               values.shape(1) == size_t(self.inputs) * ceil_div(bits_of(self.format), 8) &&
               scales.size() == rows * groups && zeros.size() == rows * groups,
@@ -78,6 +79,7 @@ void bind_storage(nb::module_& m) {
       .def_prop_ro("bytes", &Matrix::bytes)
       .def("place", place<Matrix>, nb::keep_alive<1, 2>())
       .def("write_rows", write_rows)
+      .def("squeeze", &Matrix::squeeze, nb::call_guard<nb::gil_scoped_release>())
       .def("set_bias",
            [](Matrix& self, nb::handle bias) { self.bias = floats_of(bias, self.stored_rows()); },
            nb::keep_alive<1, 2>());

@@ -6,7 +6,11 @@ namespace STANCHION_ISA {
 namespace {
 
 // How far ahead of a lone tile the weights are fetched.
-constexpr size_t kPrefetchBytes = 4096;
+constexpr size_t kPrefetchBytes = 8192;
+// Many rows share one plain copy of a squeezed panel, if it would stay in the second-level cache.
+// Otherwise each tile expands the panel for itself.
+constexpr int kRowsToCopyFor = 20;
+constexpr size_t kLargestCopy = 512 << 10;
 
 template <class Body>
 void with_tile(const Matrix& matrix, Body body) {
@@ -59,13 +63,13 @@ void finish(const Product& product, int panel, int first_row, int height, const 
 }
 
 template <class Tile>
-void run_panel(const Plan& plan, int index, const float* scratch) {
+void run_tiles(const Plan& plan, int index, const uint8_t* panel, const float* scratch) {
   const Matrix& matrix = *plan.product->matrix;
-  const uint8_t* panel = matrix.panel(index);
   // Several tiles share out the fetch of the next panel, so memory works while they compute.
-  const size_t bytes = matrix.panel_bytes(), blocks = ceil_div(matrix.inputs, 32);
+  const size_t bytes = matrix.start(index + 1) - matrix.start(index);
+  const size_t blocks = ceil_div(matrix.inputs, 32);
   const size_t stride = (bytes - 1) / (blocks * plan.tiles) + 1;
-  Lookahead ahead{panel + (plan.tiles == 1 ? kPrefetchBytes : bytes), stride};
+  Lookahead ahead{matrix.panel(index) + (plan.tiles == 1 ? kPrefetchBytes : bytes), stride};
   for (int tile = 0; tile < plan.tiles; tile++, ahead.address += stride * blocks) {
     const int height = plan.height(tile);
     Vec sums[Tile::kRows][2];
@@ -74,6 +78,17 @@ void run_panel(const Plan& plan, int index, const float* scratch) {
     });
     finish(*plan.product, index, plan.first_row(tile), height, sums);
   }
+}
+
+void run_panel(const Plan& plan, int index, const float* scratch) {
+  const Matrix& matrix = *plan.product->matrix;
+  const bool copy_pays = plan.product->rows >= kRowsToCopyFor && matrix.panel_bytes() <= kLargestCopy;
+  if (kSqueezingPays && matrix.is_squeezed(index) && !copy_pays) {
+    return run_tiles<SqueezedTile>(plan, index, matrix.panel(index), scratch);
+  }
+  with_tile(matrix, [&]<class Tile>(Tile) {
+    run_tiles<Tile>(plan, index, matrix.plain_panel(index), scratch);
+  });
 }
 
 }  // namespace
@@ -104,9 +119,7 @@ void multiply(Pool& pool, Scratch& scratch, std::span<const Product> products) {
   });
   pool.run(panels, [&](int task) {
     const Plan& plan = owner(task, &Plan::first_panel);
-    with_tile(*plan.product->matrix, [&]<class Tile>(Tile) {
-      run_panel<Tile>(plan, task - plan.first_panel, packed);
-    });
+    run_panel(plan, task - plan.first_panel, packed);
   });
 }
 

@@ -1,16 +1,19 @@
 #include "matrix.h"
 
+#include "scratch.h"
+#include "squeeze.h"
+
 namespace STANCHION_ISA {
 namespace {
 
 struct Place {
-  uint8_t* panel;
+  int panel;
   int side, lane;
 };
 
 Place locate(const Matrix& matrix, int row) {
   const int output = row % matrix.outputs;
-  return {matrix.panel(output / matrix.outputs_per_panel()),
+  return {output / matrix.outputs_per_panel(),
           matrix.gated ? row / matrix.outputs : output / kLanes % 2, output % kLanes};
 }
 
@@ -41,7 +44,7 @@ void write_some_rows(const Matrix& matrix, int first, const Slice& slice, int be
     for (int k = 0; k < size; k += kStretch) {
       for (int row = begin; row < end; row++) {
         const Place place = locate(matrix, first + row);
-        uint8_t* start = place.panel + group * matrix.group_bytes();
+        uint8_t* start = matrix.panel(place.panel) + group * matrix.group_bytes();
         if (!is_float(F) && k == 0) {
           const size_t at = size_t(row) * matrix.groups() + group;
           write_header<F>(start, place, slice.scales[at], slice.zeros[at]);
@@ -66,14 +69,37 @@ void Matrix::write_rows(Pool& pool, int first, const Slice& slice) const {
 
 void Matrix::read_row(int row, float* out) const {
   const Place place = locate(*this, row);
+  const uint8_t* panel = plain_panel(place.panel);
   with_format(format, [&](auto f) {
     for (int index = 0; index < groups(); index++) {
-      const Group<f()> weights(place.panel + index * group_bytes());
+      const Group<f()> weights(panel + index * group_bytes());
       for (int k = 0; k < std::min(group, inputs - index * group); k++) {
         *out++ = (place.side ? weights.decode(k, 1) : weights.decode(k, 0))[place.lane];
       }
     }
   });
+}
+
+void Matrix::squeeze() {
+  const bool has_quads = format == Format::bfloat16 && inputs % Quad::kInputs == 0;
+  if (!kSqueezingPays || !has_quads || !starts.empty()) return;
+  std::vector<uint8_t> squeezed(squeezed_header_bytes(inputs) + panel_bytes());
+  std::vector<size_t> moved{0};
+  for (int index = 0; index < panels(); index++) {
+    const size_t bytes = squeeze_panel(panel(index), inputs, squeezed.data());
+    const size_t kept = std::min(bytes, panel_bytes());
+    std::memmove(panel(0) + moved.back(), kept < panel_bytes() ? squeezed.data() : panel(index), kept);
+    moved.push_back(moved.back() + kept);
+  }
+  starts = std::move(moved);
+}
+
+const uint8_t* Matrix::plain_panel(int index) const {
+  if (!is_squeezed(index)) return panel(index);
+  thread_local Scratch scratch;
+  uint8_t* plain = reinterpret_cast<uint8_t*>(scratch.floats(panel_bytes() / sizeof(float)));
+  unsqueeze_panel(panel(index), inputs, plain);
+  return plain;
 }
 
 }  // namespace STANCHION_ISA

@@ -5,6 +5,8 @@
 // In a quantised panel, each group of inputs comes after its scales and zeros.
 #pragma once
 
+#include <vector>
+
 #include "dispatch.h"
 #include "numerics.h"
 #include "pool.h"
@@ -34,10 +36,15 @@ STANCHION_INLINE void with_format(Format format, Body body) {
   });
 }
 
+// Two bfloat16s share a word, so that a shift and a mask widen them.
+STANCHION_INLINE Vec widen_pair(Words pair, int side) {
+  return Vec(side ? pair & 0xffff0000 : pair << 16);
+}
+
 // One group of a panel. Side 0 is the left vector and side 1 the right.
 //
-// Two bfloat16s share a word, so that a shift and a mask widen them. Integers lie four inputs to
-// a word, as dot-product instructions take them; int4 keeps the next four in the high nibbles.
+// Integers lie four inputs to a word, as dot-product instructions take them; int4 keeps the next
+// four in the high nibbles.
 template <Format F>
 struct Group {
   const uint8_t* weights;
@@ -76,7 +83,7 @@ struct Group {
     } else if constexpr (F == Format::float16) {
       return load(reinterpret_cast<const Float16*>(at) + side * kLanes);
     } else if constexpr (F == Format::bfloat16) {
-      return Vec(side ? load_as<Words>(at) & 0xffff0000 : load_as<Words>(at) << 16);
+      return widen_pair(load_as<Words>(at), side);
     } else if constexpr (F == Format::fp8) {
       // Adding the sign bit to itself moves it up one place, past float16's wider exponent.
       const Halves shifted = widen_to_halves(load_as<Octets>(at + side * kLanes)) << 7;
@@ -107,6 +114,7 @@ struct Matrix {
   bool round_inputs;  // to 8 bits, for integer dot products
   void* data = nullptr;         // bytes() long and zeroed, so that spare lanes and inputs are 0
   const float* bias = nullptr;  // one per stored row, or null
+  std::vector<size_t> starts = {};  // after `squeeze`: of each panel, and then the end
 
   int outputs_per_panel() const { return gated ? kLanes : kPanelWidth; }
   int panels() const { return ceil_div(outputs, outputs_per_panel()); }
@@ -117,12 +125,18 @@ struct Matrix {
     const size_t padded = is_float(format) ? inputs : round_up(inputs, kIntegerBlock);
     return size_t(groups()) * header_bytes(format) + padded * input_bytes(format);
   }
-  size_t bytes() const { return panels() * panel_bytes(); }
-  uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + index * panel_bytes(); }
+  size_t start(int index) const { return starts.empty() ? index * panel_bytes() : starts[index]; }
+  size_t bytes() const { return start(panels()); }
+  uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + start(index); }
+  bool is_squeezed(int index) const { return start(index + 1) - start(index) < panel_bytes(); }
+  // A squeezed panel is copied out, to memory that this thread's next call reuses.
+  const uint8_t* plain_panel(int index) const;
 
   // Rows are numbered as in a checkpoint, gates first.
   void write_rows(Pool& pool, int first, const Slice& slice) const;
   void read_row(int row, float* out) const;
+  // Once all rows are written: shrinks the matrix in place, as far as its values allow.
+  void squeeze();
 };
 
 }  // namespace STANCHION_ISA

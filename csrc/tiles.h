@@ -5,6 +5,7 @@
 #pragma once
 
 #include "matrix.h"
+#include "squeeze.h"
 
 namespace STANCHION_ISA {
 
@@ -49,6 +50,34 @@ struct FloatTile {
             left[row] = fma(input, left_weights, left[row]);
             right[row] = fma(input, right_weights, right[row]);
           }
+        }
+      }
+    }
+    STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
+      out[row][0] = left[row], out[row][1] = right[row];
+    }
+  }
+};
+
+// The same chains over a squeezed panel, which is expanded in registers.
+struct SqueezedTile : FloatTile<Format::bfloat16> {
+  template <int Rows>
+  static STANCHION_KERNEL void multiply(const float* tile, const Matrix& matrix,
+                                        const uint8_t* panel, Lookahead ahead, Vec (*out)[2]) {
+    Vec left[Rows] = {}, right[Rows] = {};
+    SqueezedReader reader(panel, matrix.inputs);
+    const size_t step = (ahead.stride + 31) / 32;
+    for (size_t k = 0, inputs = matrix.inputs; k < inputs; k += Quad::kInputs) {
+      const float* x = tile + k + k / kBlock * kBlock * (Rows - 1);
+      const Quad quad = reader.next();
+      STANCHION_UNROLL for (int i = 0; i < Quad::kInputs; i++, ahead.address += step) {
+        prefetch(ahead.address);
+        const Vec left_weights = widen_pair(quad.inputs[i], 0);
+        const Vec right_weights = widen_pair(quad.inputs[i], 1);
+        STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
+          const Vec input = splat(x[row * kBlock + i]);
+          left[row] = fma(input, left_weights, left[row]);
+          right[row] = fma(input, right_weights, right[row]);
         }
       }
     }

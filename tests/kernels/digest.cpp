@@ -47,8 +47,11 @@ struct RandomMatrix {
       const bool holds_exponent = !is_integer(format) && i % width == width - 1;
       values[i] = uint8_t(holds_exponent ? (between(0, 255) & 0x83) | 0x38 : between(0, 255));
     }
+    // A few zeros, since those do not squeeze.
+    for (int i = 0; i < 3; i++) std::fill_n(&values[between(0, rows * inputs - 1) * width], width, 0);
     for (uint8_t& zero : zeros) zero = uint8_t(between(0, format == Format::int4 ? 16 : 255));
     matrix.write_rows(pool, 0, {int(rows), values.data(), floats(zeros.size()).data(), zeros.data()});
+    matrix.squeeze();
   }
 };
 

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 
+from stanchion.ops.native.kernels import chosen_instruction_set
 from stanchion.types.errors import StartupError
 from stanchion.worker import checkpoint
 from tests.support.families import WIDE
@@ -49,7 +50,9 @@ def test_quantising_at_load_trades_size_for_error(tmp_path):
     exact, eight, four = (mean_gap(run.scores(IDS), reference_scores(folder, IDS)) for run in runs)
     assert exact < eight < 0.05 < four < 0.5
     whole, eight, four = (run.device.weight_bytes for run in runs)
-    assert four < eight < 0.65 * whole
+    stored = (folder / "model.safetensors").stat().st_size
+    assert four < eight < 0.65 * stored
+    assert (whole < 0.9 * stored) == (chosen_instruction_set() == "avx512")  # it is squeezed
 
 
 @pytest.mark.parametrize("name", ["awq-32", "gptq", "fp8-deepseek", "ascend"])

@@ -17,23 +17,34 @@ class Arena:
 
     def __init__(self) -> None:
         self.allocated = 0
-        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._map(self.CHUNK)
 
     def take(self, size: int) -> NDArray[np.uint8]:
-        padded = -(-size // CACHE_LINE) * CACHE_LINE
-        if padded > len(self._rest):
-            self._rest = _map(max(padded, self.CHUNK))
-        block, self._rest = self._rest[:size], self._rest[padded:]
+        if self._next_multiple(CACHE_LINE) + size > len(self._chunk):
+            self._map(max(size, self.CHUNK))
+        start = self._next_multiple(CACHE_LINE)
+        self._used = start + size
         self.allocated += size
-        return block
+        return self._chunk[start : self._used]
 
     def floats(self, *shape: int) -> NDArray[np.float32]:
         return self.take(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
 
+    def give_back(self, size: int) -> None:
+        """The last `size` bytes of the block that was handed out last."""
+        self._used -= size
+        self.allocated -= size
+        self._chunk[self._used :][:size] = 0
+        if (start := self._next_multiple(HUGE_PAGE)) < self._used + size:
+            self._region.madvise(mmap.MADV_DONTNEED, start)  # the next block may not fit here
 
-def _map(size: int) -> NDArray[np.uint8]:
-    region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-        region.madvise(mmap.MADV_HUGEPAGE)
-    memory = np.frombuffer(region, np.uint8)
-    return memory[-memory.ctypes.data % HUGE_PAGE :][:size]
+    def _next_multiple(self, alignment: int) -> int:
+        """The first free offset whose address is one."""
+        return self._used + -(int(self._chunk.ctypes.data) + self._used) % alignment
+
+    def _map(self, size: int) -> None:
+        self._region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+            self._region.madvise(mmap.MADV_HUGEPAGE)
+        self._chunk, self._used = np.frombuffer(self._region, np.uint8), 0
+        self._used = self._next_multiple(HUGE_PAGE)

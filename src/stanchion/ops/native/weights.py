@@ -51,7 +51,8 @@ class Weights:
     def _pack(self, format: Format, shape: tuple[int, ...], slices: Iterable[Slice]) -> Any:
         kind = self._kernels.Format[format.kind]
         matrix = self._kernels.Matrix(kind, *shape, format.group, self._round_inputs)
-        matrix.place(self._arena.take(matrix.bytes))
+        memory = self._arena.take(matrix.bytes)
+        matrix.place(memory)
         first = 0
         for rows in slices:
             values, scales, zeros = map(
@@ -59,6 +60,8 @@ class Weights:
             )
             matrix.write_rows(self._pool, first, values.view(np.uint8), scales, zeros)
             first += len(rows)
+        matrix.squeeze()
+        self._arena.give_back(len(memory) - matrix.bytes)
         return matrix
 
     def _norm(self, norm: Norm) -> Any:
