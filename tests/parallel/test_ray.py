@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from stanchion.cluster.ray.placement import choose_device, stage_bundle
+from stanchion.cluster.ray.placement import choose_device, stage_bundle, stage_ranks
 from stanchion.types.config import Grid, WorkerConfig
 from stanchion.types.errors import StartupError
 from tests.support.ray_cluster import two_nodes
@@ -73,3 +73,10 @@ def test_a_tensor_group_must_fit_on_one_node():
     assert stage_bundle(Grid(4, 3), "cuda", GPU_NODES) == {"GPU": 4}
     with pytest.raises(StartupError, match=r"needs 14 GPUs, with each 7 on one node.* 8, 6, 0"):
         stage_bundle(Grid(7, 2), "cuda", GPU_NODES)
+
+
+def test_ranks_know_their_device_and_their_place_on_their_host():
+    stages = stage_ranks(Grid(2, 3), ["a", "b", "a"], ("a", 1))
+    places = [(r.index, r.device_index, r.host_index, r.host_ranks) for s in stages for r in s]
+    assert places[:2] + places[4:] == [(0, 0, 0, 4), (1, 1, 1, 4), (4, 0, 2, 4), (5, 1, 3, 4)]
+    assert places[2:4] == [(2, 0, 0, 2), (3, 1, 1, 2)]

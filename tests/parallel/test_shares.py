@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from stanchion.cluster.merge import merge_devices, merge_reports
 from stanchion.models import build_model
-from stanchion.types.config import Device, EngineConfig, Grid
+from stanchion.types.config import Device, EngineConfig, Grid, Rank
 from stanchion.types.errors import StartupError
 from stanchion.worker import wire
+from stanchion.worker.cores import own_cpus
 from stanchion.worker.sharding import split_heads
 from stanchion.worker.stages import balanced_ends, stage_layers
 from tests.support.offline import Offline
@@ -74,6 +75,13 @@ def test_the_ranks_of_a_host_share_its_cores_and_memory(tiny, monkeypatch):
     assert (whole.description[:9], split.description[:9]) == ("6 threads", "3 threads")
     assert 2 * split.cache_bytes == whole.cache_bytes
     assert 2 * split.cache_bytes_per_token == whole.cache_bytes_per_token
+
+
+def test_a_rank_keeps_to_cores_of_its_own_if_there_are_enough():
+    cores = [[core, core + 5] for core in range(5)]
+    ranks = [Rank(host_ranks=2, host_index=index) for index in range(2)]
+    assert [own_cpus(cores, rank, threads=2) for rank in ranks] == [[0, 5, 1, 6], [2, 7, 3, 8]]
+    assert own_cpus(cores, ranks[0], threads=3) == []
 
 
 def test_the_most_crowded_rank_limits_the_cache():

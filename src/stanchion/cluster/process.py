@@ -48,7 +48,8 @@ async def _start_grid(grid: Grid, command: Sequence[str], deliver: Deliver) -> A
         return
     # Bound here, since PyTorch would listen on every interface.
     with socket.create_server((LOOPBACK, 0)) as listener:
-        ranks = [Rank(grid, n, n, grid.ranks, listener.getsockname()) for n in range(grid.ranks)]
+        first = Rank(grid, host_ranks=grid.ranks, meeting_point=listener.getsockname())
+        ranks = [replace(first, index=n, device_index=n, host_index=n) for n in range(grid.ranks)]
         ranks[0] = replace(ranks[0], listener=listener.fileno())
         interfaces = dict.fromkeys(INTERFACE_VARIABLES, LOOPBACK_INTERFACE)
         async with start_ranks(ranks, command, interfaces, deliver) as send:

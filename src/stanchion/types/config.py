@@ -158,6 +158,7 @@ class Rank:
     index: int = 0
     device_index: int = 0  # among the accelerators that its process sees
     host_ranks: int = 1  # that share its host's cores and memory, itself included
+    host_index: int = 0  # among those
     meeting_point: tuple[str, int] = ("", 0)  # the address at which rank 0 listens
     listener: int | None = None  # in rank 0, the descriptor of that socket
 

@@ -1,8 +1,6 @@
 """A rank's peers, reached through PyTorch: gloo on CPUs, NCCL on GPUs and HCCL on NPUs."""
 
-import contextlib
 import datetime
-import os
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from stanchion.types.config import Rank
+from stanchion.worker.cores import settle_on_cores
 
 # The engine notices a lost rank and ends the others. A rank that waits is never the one at fault:
 # another may be loading, or the stage before may be deep in a long prompt.
@@ -22,8 +21,8 @@ _all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tenso
 
 
 class Collectives:
-    def __init__(self, rank: Rank) -> None:
-        self._rank, self._shards = rank, rank.grid.tensor_size
+    def __init__(self, rank: Rank, threads: int = 1) -> None:
+        self._rank, self._shards, self._threads = rank, rank.grid.tensor_size, threads
         self._sending: deque[tuple[Any, torch.Tensor]] = deque()
 
     def meet(self, device: str, max_rows: int, hidden_size: int) -> None:
@@ -63,7 +62,7 @@ class Collectives:
     def _connect(self, device: torch.device) -> None:
         rank, ranks = self._rank, self._rank.grid.ranks
         if device.type == "cpu":
-            _wake_without_preempting()
+            settle_on_cores(rank, self._threads)
         else:
             torch.get_device_module(device).set_device(device)
         host, port = rank.meeting_point
@@ -100,11 +99,3 @@ class Collectives:
         self._sending.append((dist.isend(rows, target), rows))
         if len(self._sending) > SENDS_AHEAD:
             self._sending.popleft()[0].wait()
-
-
-def _wake_without_preempting() -> None:
-    """For this thread and those that it starts. gloo's socket thread spins on a lock, so when it
-    wakes on the core of the lock's holder and takes that over, a whole time slice is lost.
-    """
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has the policy
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -40,9 +40,9 @@ class Alone:
     gather = overlay = receive = read_mailbox = write_mailbox = send = _unreachable
 
 
-def peers_of(rank: Rank) -> Peers:
+def peers_of(rank: Rank, threads: int) -> Peers:
     if rank.grid.ranks == 1:
         return Alone()
     from stanchion.worker.collectives import Collectives  # PyTorch is slow to import, and optional
 
-    return Collectives(rank)
+    return Collectives(rank, threads)

@@ -21,10 +21,10 @@ class Runner:
 
     def __init__(self, config: WorkerConfig, peers: Peers | None = None) -> None:
         self._rank = rank = config.rank
-        self._peers = peers or peers_of(rank)
+        threads = config.threads or max(1, host.available_cores() // rank.host_ranks)
+        self._peers = peers or peers_of(rank, threads)
         model, self._source = open_model(Path(config.folder), config.quantization)
         self._stage = Stage(model, rank, self._peers)
-        threads = config.threads or max(1, host.available_cores() // rank.host_ranks)
         self._backend: Backend = make_backend(
             shard_of(self._stage, rank, self._peers), replace(config, threads=threads)
         )

@@ -18,7 +18,7 @@ from stanchion.cluster.merge import merge_reports
 from stanchion.cluster.process import LOOPBACK
 from stanchion.cluster.ray import placement
 from stanchion.cluster.ray.actor import StageActor, take_all
-from stanchion.types.config import Grid, Rank, WorkerConfig
+from stanchion.types.config import Grid, WorkerConfig
 from stanchion.types.errors import StartupError
 from stanchion.worker import wire
 from stanchion.worker.lifetime import die_with_parent
@@ -49,12 +49,10 @@ def _start_ranks(grid: Grid, actors: list[Any]) -> None:
     if len(set(addresses)) == 1:
         addresses = [LOOPBACK] * len(actors)
     meeting_point = addresses[0], ray.get(actors[0].listen.remote(addresses[0]))
-    size, starts = grid.tensor_size, []
-    for stage, (actor, address) in enumerate(zip(actors, addresses, strict=True)):
-        neighbours = size * addresses.count(address)
-        ranks = [Rank(grid, stage * size + n, n, neighbours, meeting_point) for n in range(size)]
-        starts.append(actor.start.remote(ranks, address))
-    ray.get(starts)
+    stages = zip(
+        actors, placement.stage_ranks(grid, addresses, meeting_point), addresses, strict=True
+    )
+    ray.get([actor.start.remote(ranks, address) for actor, ranks, address in stages])
 
 
 class Relay:

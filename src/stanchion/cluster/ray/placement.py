@@ -11,7 +11,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group
 
 from stanchion.cluster.ray import cluster_address
-from stanchion.types.config import Grid, WorkerConfig
+from stanchion.types.config import Grid, Rank, WorkerConfig
 from stanchion.types.errors import StartupError
 
 RESOURCES = {"cuda": "GPU", "npu": "NPU"}  # Ray's names for accelerators
@@ -97,3 +97,24 @@ def reserve(bundle: dict[str, float], stages: int) -> PlacementGroup:
             f"and {ray.available_resources().get(name, 0):g} are free"
         )
     return group
+
+
+def stage_ranks(
+    grid: Grid, hosts: Sequence[str], meeting_point: tuple[str, int]
+) -> list[list[Rank]]:
+    """From the host of each stage. Ray shows an actor only the devices of its own bundle."""
+    size = grid.tensor_size
+    return [
+        [
+            Rank(
+                grid,
+                index=stage * size + shard,
+                device_index=shard,
+                host_ranks=hosts.count(host) * size,
+                host_index=hosts[:stage].count(host) * size + shard,
+                meeting_point=meeting_point,
+            )
+            for shard in range(size)
+        ]
+        for stage, host in enumerate(hosts)
+    ]
