@@ -7,7 +7,7 @@ namespace {
 
 // Queries that share one pass over a head's keys.
 constexpr int kTileQueries = 48;
-constexpr int kRowsPerStoreTask = 16;
+constexpr int kRowsPerStoreTask = 4;
 
 // Some rows of one span, with all the query heads of one KV head.
 struct Tile {
