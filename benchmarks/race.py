@@ -25,11 +25,12 @@ def race(
     flags = () if format == "16-bit" else ("--quantization", format)
     with (
         serve_peer(peer, gguf_file(peer, folder, model, format)) as url,
-        serve(folder, *flags) as ours,
+        serve(folder, "--disable-log-stats", *flags) as ours,
     ):
         for name in names:
             runs = [_round(WORKLOADS[name], folder, ours.url, url) for _ in range(rounds)]
             row = {key: round(statistics.median(run[key] for run in runs), 2) for key in runs[0]}
+            row["ratios"] = sorted(round(run["ratio"], 2) for run in runs)
             if format != "16-bit":
                 del row["of ceiling"]
             yield {"model": model, "format": format, "workload": name, "rounds": rounds} | row

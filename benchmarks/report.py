@@ -27,7 +27,8 @@ def read(path: Path) -> Results:
 def cell(row: dict[str, Any] | None) -> str:
     if row is None:
         return ""
-    share = f", {row['of ceiling']:.0%}" if "of ceiling" in row else ""
+    is_steady = "of ceiling" in row and row["rounds"] > 1  # one reading of the ceiling is too noisy
+    share = f", {row['of ceiling']:.0%}" if is_steady else ""
     return f"**{row['ratio']:.2f}** ({row['ours']:.0f}{share})"
 
 
