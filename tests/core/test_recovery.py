@@ -11,8 +11,8 @@ def answer(recovery, token=7):
     recovery.step_done([Drawn(token, 0.0, 1, [], [])] * len(step.draws))
 
 
-def started(*prompts):
-    scheduler = make()
+def started(*prompts, **settings):
+    scheduler = make(**settings)
     recovery = Recovery(scheduler)
     answer(recovery)
     for prompt in prompts:
@@ -62,6 +62,44 @@ def test_a_failed_canary_blames_the_worker_instead():
     answer(recovery)
     answer(recovery)
     assert [update.finish_reason for update in scheduler.take_updates()][-1] == "length"
+
+
+def sicken(recovery):
+    """Every step fails, the canary too, and the worker is replaced."""
+    with pytest.raises(WorkerLostError, match="test prompt failed"):
+        while recovery.next_step():
+            recovery.step_failed("device error")
+    recovery.worker_lost("sick")
+    answer(recovery)
+
+
+def test_a_request_that_sickens_each_worker_is_blamed_in_the_end():
+    scheduler, recovery = started([1])
+    for _ in range(3):
+        assert not errors(scheduler)
+        sicken(recovery)
+    assert errors(scheduler) == [1]
+
+
+def test_failures_on_a_worker_that_was_sick_already_do_not_count():
+    scheduler, recovery = started([1], [2])
+    sicken(recovery)
+    answer(recovery)
+    for _ in range(2):
+        assert first_tokens(recovery.next_step()) == [1]
+        recovery.step_failed("out of memory")
+    answer(recovery)
+    assert not errors(scheduler) and not scheduler.running
+
+
+def test_a_crash_in_the_step_after_a_failed_one_is_not_repeated():
+    _, recovery = started([1], [2], [3], [4], steps_in_flight=2, step_tokens=2)
+    assert [first_tokens(recovery.next_step()) for _ in range(2)] == [[1, 2], [3, 4]]
+    recovery.step_failed("out of memory")
+    recovery.worker_lost("segfault")
+    answer(recovery)
+    answer(recovery)
+    assert first_tokens(recovery.next_step()) == [3]
 
 
 def test_it_gives_up_only_when_restarts_fail_in_a_row():

@@ -24,8 +24,8 @@ from stanchion.types.request import Request
 from stanchion.types.step import LAST_SAMPLED, NOT_FINITE, SAMPLE, Drawn, Sampler
 
 ORDINARY = 8  # tokens below this are sampled; those from it on are poison
-RAISES, CRASHES, OVERFLOWS = POISONS = (8, 9, 10)
-VOCABULARY = 11
+RAISES, CRASHES, OVERFLOWS, SICKENS = POISONS = (8, 9, 10, 11)
+VOCABULARY = 12
 STOP = 0
 GARBAGE = -7
 
@@ -221,7 +221,7 @@ class Simulation:
         step, fault = self.in_flight.popleft(), self.draw_fault()
         tokens = {token for span in step.spans for token in span.tokens}
         self.events[fault] += 1
-        self.worker.is_sick |= fault == "sicken"
+        self.worker.is_sick |= fault == "sicken" or SICKENS in tokens
         try:
             if fault == "crash" or CRASHES in tokens:
                 raise WorkerLostError("crashed")

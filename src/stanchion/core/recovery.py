@@ -22,7 +22,7 @@ CANARY_PAGES = 1
 @dataclass(slots=True)
 class Suspicion:
     until: int  # it is cleared by computing this many tokens
-    failures: int = 1
+    failures: int = 0
 
 
 class Recovery:
@@ -37,8 +37,12 @@ class Recovery:
         )
         self._unsent: deque[list[Work]] = deque()
         self._sent: deque[list[Work]] = deque()  # the canary is the empty list
-        self._stale = 0  # answers to ignore: their steps built on one that failed
+        # Sent too, but their answers are ignored: they built on a step that failed.
+        self._stale: deque[list[Work]] = deque()
         self._suspects: dict[Sequence, Suspicion] = {}
+        # Failures since the worker last did a step. If it proves sick, only the first can be why.
+        self._has_failed = False
+        self._aftermath: list[Suspicion] = []
         self._last_fault = ""
         self._failed_restarts = 0
         self.worker_is_proven = False  # it has passed a canary since it was last in doubt
@@ -97,7 +101,7 @@ class Recovery:
     def step_done(self, results: list[Drawn]) -> None:
         """Raises WorkerLostError if the answer shows that the worker is sick."""
         if self._stale:
-            self._stale -= 1
+            self._stale.popleft()
             return
         works = self._sent[0]
         if len(results) != sum(len(work.draws) for work in works) + (not works):
@@ -106,6 +110,7 @@ class Recovery:
         if not works:
             self._judge(results[0])
             return
+        self._has_failed, self._aftermath = False, []
         self._scheduler.stats.steps += 1
         first = 0
         for work in works:
@@ -118,6 +123,7 @@ class Recovery:
             raise WorkerLostError("the model's logits for a test prompt are not finite")
         self.worker_is_proven = True
         self._failed_restarts = 0
+        self._has_failed, self._aftermath = False, []
         for sequence, suspicion in self._suspects.items():
             if suspicion.failures >= FAILURES_TO_BLAME:
                 message = f"this request makes the worker fail each time ({self._last_fault})"
@@ -126,27 +132,30 @@ class Recovery:
     def step_failed(self, reason: str) -> None:
         """The step raised and the worker lives. Raises WorkerLostError if it is sick."""
         if self._stale:
-            self._stale -= 1
+            self._stale.popleft()
             return
         works = self._sent.popleft()
         if not works:
             raise WorkerLostError(f"a test prompt failed: {reason}")
-        self._stale = len(self._sent)
+        self._stale = self._sent.copy()
         half = len(works) // 2
         again = [works[:half], works[half:]] if half else [works]
         self._unsent.extendleft(reversed([*again, *self._sent]))
         self._sent.clear()
-        if not half and self._suspect(works[0], reason, alone=True) >= FAILURES_TO_BLAME:
-            self.worker_is_proven = False
+        if not half:
+            suspicion = self._suspect(works[0], reason, alone=True)
+            self._aftermath += [suspicion] * self._has_failed
+            self.worker_is_proven &= suspicion.failures < FAILURES_TO_BLAME
+        self._has_failed = True
 
     def worker_lost(self, reason: str) -> None:
         """The worker is being replaced, or its replacement did not start."""
-        running = [work for works in self._sent for work in works]
+        running = [work for works in (*self._stale, *self._sent) for work in works]
         if not self.worker_is_proven:
-            # It never passed its canary, so nothing that failed on it is to blame.
             self._failed_restarts += 1
-            for suspicion in self._suspects.values():
-                suspicion.failures = 1
+        for suspicion in self._aftermath:
+            suspicion.failures -= 1
+        self._has_failed, self._aftermath = False, []
         for work in running:
             self._suspect(work, reason, alone=len(running) == 1)
         for works in (*self._sent, *self._unsent):
@@ -154,18 +163,16 @@ class Recovery:
                 self._scheduler.discard(work)
         self._sent.clear()
         self._unsent.clear()
-        self._stale = 0
+        self._stale.clear()
         self.worker_is_proven = False
         self._scheduler.drop_cache()
         self._scheduler.stats.worker_restarts += 1
 
-    def _suspect(self, work: Work, reason: str, alone: bool) -> int:
-        """Note that `work` was running at a fault, and return its sequence's count of them."""
+    def _suspect(self, work: Work, reason: str, alone: bool) -> Suspicion:
+        """Note that `work` was running at a fault."""
         self._last_fault = reason
-        suspicion = self._suspects.get(work.sequence)
-        if suspicion is None:
-            suspicion = self._suspects[work.sequence] = Suspicion(work.span.end)
-        else:
-            suspicion.until = max(suspicion.until, work.span.end)
-            suspicion.failures += alone
-        return suspicion.failures
+        is_first = work.sequence not in self._suspects
+        suspicion = self._suspects.setdefault(work.sequence, Suspicion(work.span.end))
+        suspicion.until = max(suspicion.until, work.span.end)
+        suspicion.failures += alone or is_first
+        return suspicion
