@@ -39,7 +39,7 @@ RANDOM: dict[str, dict[str, Any]] = {
         "qk_nope_head_dim": 128,
         "qk_rope_head_dim": 64,
         "v_head_dim": 128,
-        "first_k_dense_replace": 1,
+        "first_k_dense_replace": 0,  # prompts skip the last layer's experts
         "moe_intermediate_size": 1408,
         "n_routed_experts": 64,
         "n_shared_experts": 2,

@@ -17,7 +17,7 @@ import psutil
 from benchmarks.models import REAL
 from tests.support.server import NGRAM, Server, serve
 
-# A small pool, so that pages are evicted and requests preempted all the time.
+# A small pool, so that cached pages are evicted all the time.
 FLAGS = (*NGRAM, "--max-model-len", 512, "--num-gpu-blocks-override", 48)
 STEM = "The tide came in, the tide went out, and the harbour master wrote it all down. "
 GOOD = [

@@ -44,7 +44,7 @@ def config(architecture, hidden, inner, heads, kv_heads, vocabulary, **more):
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "vocab_size": vocabulary,
-        "num_hidden_layers": 1,
+        "num_hidden_layers": 2,  # the last one's MLP sees only the scored rows
     }
 
 

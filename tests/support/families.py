@@ -55,7 +55,8 @@ FAMILIES = {
     "deepseek-v2": LATENT
     | GROUPED
     | {"kind": "deepseek_v2", "topk_method": "group_limited_greedy", "routed_scaling_factor": 3.0},
-    "deepseek-v3": LATENT | GROUPED | {"kind": "deepseek_v3"},
+    # The last layer's MLP runs with the head, so here the first has experts too.
+    "deepseek-v3": LATENT | GROUPED | {"kind": "deepseek_v3", "first_k_dense_replace": 0},
     "deepseek-v3-half-split": LATENT | GROUPED | {"kind": "deepseek_v3", "rope_interleave": False},
     "dual-chunk": {"kind": "qwen2", "dual_chunk_attention_config": DUAL_CHUNK},
 }
