@@ -9,7 +9,7 @@ serve: .venv/installed
 	$(BIN)/stanchion serve $(MODEL) $(FLAGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

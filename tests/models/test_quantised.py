@@ -20,6 +20,7 @@ from tests.support.tiny import (
 )
 
 IDS = token_ids(100)
+OUT = "model.layers.0.self_attn.o_proj"
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -127,8 +128,8 @@ def test_an_unsupported_variant_is_refused_by_name(copy, name, changes, message)
     [
         ("gptq", lambda t: t.update({f"{DOWN}.g_idx": t[f"{DOWN}.g_idx"].flip(0)}), "desc_act"),
         ("awq-32", lambda t: t.pop(f"{DOWN}.scales"), f"lacks the tensor {DOWN}.scales"),
-        ("fp8-deepseek", lambda t: t.pop(f"{DOWN}.weight_scale_inv"), "unsupported type F8_E4M3"),
-        ("fp8-deepseek", lambda t: t[f"{DOWN}.weight"].view(torch.uint8).fill_(255), "holds NaN"),
+        ("fp8-deepseek", lambda t: t.pop(f"{OUT}.weight_scale_inv"), "unsupported type F8_E4M3"),
+        ("fp8-deepseek", lambda t: t[f"{OUT}.weight"].view(torch.uint8).fill_(255), "holds NaN"),
         ("ascend", lambda t: t[f"{DOWN}.weight_offset"].fill_(1), "weight_offset is not zero"),
     ],
 )

@@ -45,7 +45,7 @@ def test_every_feature_at_once_changes_no_bit(split, server):
         "vllm:spec_decode_num_accepted_tokens_total",
     ):
         assert split.metric(name) > 0
-    assert split.metric(RESTARTS) == 0
+    assert split.metric(RESTARTS) == 0, split.log()
 
 
 def test_the_metric_shows_each_rank_s_share(split, server):

@@ -7,7 +7,7 @@ SAMPLED = COMMON | {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.1}
 # They overlap in prefix, repeat themselves, and differ in length.
 MIXED = [
     COMMON | {"prompt": STORY},
-    COMMON | {"prompt": STORY * 2, "allowed_token_ids": [300, 301]},
+    COMMON | {"prompt": STORY * 2, "allowed_token_ids": [310, 311]},  # not the faulty cues
     COMMON | {"prompt": "A", "echo": True},
     SAMPLED | {"prompt": STORY * 3, "seed": 1},
     SAMPLED | {"prompt": STORY + "He said", "seed": 2},
