@@ -40,9 +40,9 @@ class Recovery:
         # Sent too, but their answers are ignored: they built on a step that failed.
         self._stale: deque[list[Work]] = deque()
         self._suspects: dict[Sequence, Suspicion] = {}
-        # Failures since the worker last did a step. If it proves sick, only the first can be why.
-        self._has_failed = False
-        self._aftermath: list[Suspicion] = []
+        # The failures that followed one, with no success between; None until that one. If the
+        # worker proves sick, they are forgiven, since only the first can be why.
+        self._aftermath: list[Suspicion] | None = None
         self._last_fault = ""
         self._failed_restarts = 0
         self.worker_is_proven = False  # it has passed a canary since it was last in doubt
@@ -110,7 +110,7 @@ class Recovery:
         if not works:
             self._judge(results[0])
             return
-        self._has_failed, self._aftermath = False, []
+        self._aftermath = None
         self._scheduler.stats.steps += 1
         first = 0
         for work in works:
@@ -123,7 +123,7 @@ class Recovery:
             raise WorkerLostError("the model's logits for a test prompt are not finite")
         self.worker_is_proven = True
         self._failed_restarts = 0
-        self._has_failed, self._aftermath = False, []
+        self._aftermath = None
         for sequence, suspicion in self._suspects.items():
             if suspicion.failures >= FAILURES_TO_BLAME:
                 message = f"this request makes the worker fail each time ({self._last_fault})"
@@ -144,18 +144,21 @@ class Recovery:
         self._sent.clear()
         if not half:
             suspicion = self._suspect(works[0], reason, alone=True)
-            self._aftermath += [suspicion] * self._has_failed
-            self.worker_is_proven &= suspicion.failures < FAILURES_TO_BLAME
-        self._has_failed = True
+            if self._aftermath is not None:
+                self._aftermath.append(suspicion)
+            if suspicion.failures >= FAILURES_TO_BLAME:
+                self.worker_is_proven = False
+        if self._aftermath is None:
+            self._aftermath = []
 
     def worker_lost(self, reason: str) -> None:
         """The worker is being replaced, or its replacement did not start."""
         running = [work for works in (*self._stale, *self._sent) for work in works]
         if not self.worker_is_proven:
             self._failed_restarts += 1
-        for suspicion in self._aftermath:
+        for suspicion in self._aftermath or ():
             suspicion.failures -= 1
-        self._has_failed, self._aftermath = False, []
+        self._aftermath = None
         for work in running:
             self._suspect(work, reason, alone=len(running) == 1)
         for works in (*self._sent, *self._unsent):
