@@ -3,7 +3,6 @@
 python -m benchmarks.widths [DeepSeek-V2-Lite Qwen2.5-7B-1M long]
 """
 
-import math
 import random
 import re
 import statistics
@@ -32,17 +31,18 @@ def memory(server: Server, field: str) -> int:
 def real_widths(name: str) -> str:
     folder = folder_of(name)
     model = build_model(read_json(folder / "config.json"))
+    census = Census(model)
     with serve(folder, "--max-model-len", 8192) as server:
         peak = memory(server, "VmHWM") / memory(server, "VmRSS")
-        parameters = sum(map(math.prod, Census(model).tensors().values()))
-        bytes_per_weight, runs = server.metric("stanchion:weight_bytes") / parameters, []
+        bytes_per_weight = server.metric("stanchion:weight_bytes") / census.parameters()
+        runs = []
         for seed in range(5):
             ceiling = Ceiling(folder, Machine.measure(), bytes_per_weight)
             decode, prefill = (w.tokens_per_second(server.url, seed) for w in (DECODE, PREFILL))
             shares = decode / DECODE.best_rate(ceiling), prefill / PREFILL.best_rate(ceiling)
             runs.append((decode, prefill, *shares))
     decode, prefill, read, arithmetic = map(statistics.median, zip(*runs, strict=True))
-    cached = 2 * Census(model).cache_values_per_token // model.layer_count
+    cached = 2 * census.cache_values_per_token // model.layer_count
     return (
         f"{name}: decode {decode:.1f} tokens/s ({read:.0%} of bandwidth), prefill {prefill:.0f} "
         f"({arithmetic:.0%} of the float32 rate), {cached} cache bytes a token and layer, "

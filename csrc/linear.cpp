@@ -66,8 +66,7 @@ template <class Tile>
 void run_tiles(const Plan& plan, int index, const uint8_t* panel, const float* scratch) {
   const Matrix& matrix = *plan.product->matrix;
   // Several tiles share out the fetch of the next panel, so memory works while they compute.
-  const size_t bytes = matrix.start(index + 1) - matrix.start(index);
-  const size_t blocks = ceil_div(matrix.inputs, 32);
+  const size_t bytes = matrix.held_bytes(index), blocks = ceil_div(matrix.inputs, 32);
   const size_t stride = (bytes - 1) / (blocks * plan.tiles) + 1;
   Lookahead ahead{matrix.panel(index) + (plan.tiles == 1 ? kPrefetchBytes : bytes), stride};
   for (int tile = 0; tile < plan.tiles; tile++, ahead.address += stride * blocks) {

@@ -128,7 +128,8 @@ struct Matrix {
   size_t start(int index) const { return starts.empty() ? index * panel_bytes() : starts[index]; }
   size_t bytes() const { return start(panels()); }
   uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + start(index); }
-  bool is_squeezed(int index) const { return start(index + 1) - start(index) < panel_bytes(); }
+  size_t held_bytes(int index) const { return start(index + 1) - start(index); }
+  bool is_squeezed(int index) const { return held_bytes(index) < panel_bytes(); }
   // A squeezed panel is copied out, to memory that this thread's next call reuses.
   const uint8_t* plain_panel(int index) const;
 

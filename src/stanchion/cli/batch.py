@@ -108,13 +108,13 @@ async def _row(frontend: Frontend, line: Line) -> bytes:
         given = fields.get("custom_id")
         custom_id = given if type(given) is int else checks.text("custom_id", given)
         # Encoded here, so that a reply that cannot be written fails its own line.
-        body = msgspec.Raw(msgspec.json.encode(await _answer(frontend, line, fields)))
+        body: object = msgspec.Raw(msgspec.json.encode(await _answer(frontend, line, fields)))
     except UnavailableError:
         raise
     except Exception as error:
         failure = contain(error)
         worded = error_body(failure)
-        status, body = failure.status, msgspec.Raw(msgspec.json.encode(worded))
+        status, body = failure.status, worded
         message = f"line {line.number}: {worded['error']['message']}"
         problem = {"code": failure.kind, "message": message, "line": line.number}
     response = {"status_code": status, "request_id": line.key, "body": body}

@@ -41,7 +41,7 @@ def _plan(config: EngineConfig) -> Iterator[tuple[str, str]]:
     values = read_json(folder / "config.json")
     model, grid = build_model(values), config.grid
     census = SplitCensus(model, grid)
-    parameters = sum(map(math.prod, census.tensors().values()))
+    parameters = census.parameters()
     weight_bytes = parameters * _weight_bits(config, folder, values) // 8
     value_bytes = 4 if DTYPES[config.dtype] == "float32" else 2
     token_bytes = census.cache_values_per_token * value_bytes

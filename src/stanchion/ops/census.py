@@ -1,5 +1,7 @@
 """Runs a forward pass on widths alone, to learn what a model reads and what it costs."""
 
+import math
+
 from stanchion.ops.protocol import (
     Attention,
     LatentAttention,
@@ -41,6 +43,9 @@ class Census:
                 if linear.bias:
                     shapes[f"{part.name}.bias"] = (part.outputs,)
         return shapes
+
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.tensors().values()))
 
     def embed(self, table: Linear) -> int:
         self.linears[table] = None
