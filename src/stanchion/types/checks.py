@@ -13,6 +13,10 @@ def refuse(name: str, wanted: str, value: object) -> InvalidRequestError:
     return InvalidRequestError(f"{name} must be {wanted}, got {reprlib.repr(value)}", name)
 
 
+def not_text(name: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{name} holds a lone surrogate, which is not text", name)
+
+
 def integer(name: str, value: object, low: int = INT64_MIN, high: int = INT64_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise refuse(name, "an integer", value)
@@ -50,9 +54,7 @@ def text(name: str, value: object) -> str:
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise InvalidRequestError(
-            f"{name} holds a lone surrogate, which is not text", name
-        ) from None
+        raise not_text(name) from None
     return value
 
 

@@ -1,10 +1,33 @@
 """Operating errors. Anything else that is raised is a bug."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import ClassVar
 
 
-class StartupError(RuntimeError):
-    """The engine cannot start. The message is one line that names the cause."""
+class CommandError(RuntimeError):
+    """A command cannot go on. The message is one line that names the cause."""
+
+
+class StartupError(CommandError):
+    """The settings are wrong, or the engine cannot start."""
+
+
+@contextmanager
+def noting(problems: list[str], prefix: str = "") -> Iterator[None]:
+    """Go on after a refusal, so that one run names all that is wrong."""
+    try:
+        yield
+    except StartupError as error:
+        problems.append(f"{prefix}{error}")
+
+
+def refuse_all(problems: Sequence[str]) -> None:
+    if len(problems) > 1:
+        numbered = (f"({number}) {problem}" for number, problem in enumerate(problems, 1))
+        raise StartupError(f"{len(problems)} problems: {' '.join(numbered)}")
+    if problems:
+        raise StartupError(problems[0])
 
 
 class WorkerLostError(RuntimeError):
@@ -35,6 +58,11 @@ class UnauthorizedError(RequestError):
 class NotFoundError(RequestError):
     status = 404
     kind = "NotFoundError"
+
+
+class RequestTimeoutError(RequestError):
+    status = 408
+    kind = "RequestTimeoutError"
 
 
 class BodyTooLargeError(RequestError):

@@ -22,6 +22,7 @@ GENERATION_KEYS = {
     "frequency_penalty": "frequency_penalty",
     "max_new_tokens": "max_tokens",
     "skip_special_tokens": "skip_special_tokens",
+    "stop_strings": "stop",
 }
 
 

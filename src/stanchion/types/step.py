@@ -1,26 +1,65 @@
 """The one kind of step, as the scheduler hands it to a worker."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from stanchion.types.cache import CacheGroup
+from stanchion.types.moves import NO_SLOT, Moves
 
 LAST_SAMPLED = -3  # as a span's token, or a history's last: what the row before it sampled
+# As a whole history, if the first cache group keeps every position: that of the sequence's last
+# draw, which a device keeps by that group's slots, and then the row's own token.
+RECALLED = array("i", [LAST_SAMPLED]).tobytes()
 SAMPLE = -1  # as a target: draw the token
 NOT_FINITE = -1  # as a drawn token: the logits hold NaN or infinity
 NO_TOKEN = -2  # as a drawn token: the mask allows nothing
+NO_SEAT = -1
+AXES = 3  # of a row's coordinates
+
+# Any integers will do. The wire reads the type at run time, and an array crosses it as raw bytes.
+if TYPE_CHECKING:
+    PageIds = Sequence[int]
+else:
+    PageIds = array
 
 
-@dataclass(frozen=True, slots=True)
+class Insert(NamedTuple):
+    """The rows of the picture in a slot stand for the tokens from `position` on."""
+
+    position: int
+    slot: int
+
+
+@dataclass(slots=True)  # never changed, but a frozen one is slow to make
 class Span:
     """Consecutive tokens of one sequence, computed on top of its cached context."""
 
     start: int  # tokens already in the cache
     tokens: list[int]  # never empty
-    pages: list[int]  # covers start + len(tokens)
+    # A page table for each cache group, from its first_page to the end or past it.
+    tables: Sequence[PageIds]
     scored: int  # trailing rows that need logits; may be 0
+    # Ranges of positions, start and end, whose rows see each other. Each lies wholly in the span.
+    joined: Sequence[tuple[int, int]] = ()
+    coordinates: bytes = b""  # int32, AXES for each row; if empty, each is the row's position
+    inserts: Sequence[Insert] = ()  # those that overlap it
+    adapter: int = NO_SLOT
+    guesses: int = 0  # drafts to return with its results; its tables cover as many more positions
+    next_token: int = SAMPLE  # the one after its last, if that is known; a draft head reads it
+    least_chance: float = 0.0  # that its guesses so far are all right, for one more to pay
+    # Its sequence's number among those that hold pages. If a later span in that seat has the very
+    # same object as its first table, the table has only grown, so its readers may keep a copy.
+    seat: int = NO_SEAT
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+
+def count_rows(spans: list[Span]) -> int:
+    return sum([len(span.tokens) for span in spans])
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +87,7 @@ class Sampler:
 GREEDY = Sampler()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # as Span is
 class Draw:
     """What to do with one row of logits: sample a token, or score the one that is given."""
 
@@ -58,6 +97,10 @@ class Draw:
     top_logprobs: int
     history: bytes  # int32 tokens to penalise; those from `position` on are ignored
     mask: bytes  # bit i allows token i; empty allows all
+    awaits_mask: bool = False  # it follows from a token that is being sampled: see LateMasks
+
+    def with_mask(self, mask: bytes) -> "Draw":
+        return Draw(self.sampler, self.position, self.target, self.top_logprobs, self.history, mask)
 
 
 class Drawn(NamedTuple):
@@ -68,6 +111,8 @@ class Drawn(NamedTuple):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+    vector: bytes = b""  # float32; a pooling model answers each draw with this alone
+    guesses: Sequence[int] = ()  # at the tokens that follow this one
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,12 +121,35 @@ class Step:
 
     spans: list[Span]
     draws: list[Draw]
+    moves: Moves = field(default_factory=Moves)
 
-    def validate(self, page_size: int) -> None:
+    def validate(self, groups: Sequence[CacheGroup]) -> None:
+        scored = 0
         for span in self.spans:
             if span.start < 0 or not span.tokens or not 0 <= span.scored <= len(span.tokens):
                 raise ValueError("a span is empty, or scores rows that it lacks")
-            if len(span.pages) * page_size < span.end:
-                raise ValueError("a span's pages do not cover it")
-        if len(self.draws) != sum(span.scored for span in self.spans):
+            if len(span.tables) != len(groups):
+                raise ValueError("a span needs one page table for each cache group")
+            scored += span.scored
+        for index, group in enumerate(groups):
+            for span in self.spans:
+                pages = group.first_page(span.start) + len(span.tables[index])
+                if pages * group.page_size < span.start + len(span.tokens) + span.guesses:
+                    raise ValueError("a span's pages do not cover it")
+        if len(self.draws) != scored:
             raise ValueError("each scored row needs one draw")
+
+
+@dataclass(frozen=True, slots=True)
+class LateMasks:
+    """Follows a step with draws that await masks, and arrives while its forward pass runs.
+
+    It has one for each of them, in order, or else none. A draw that gets an empty one is made all
+    the same, and the scheduler knows whether to take its result.
+    """
+
+    masks: list[bytes]
+
+    def given_to(self, draws: list[Draw]) -> list[Draw]:
+        masks = iter(self.masks)
+        return [draw.with_mask(next(masks, b"")) if draw.awaits_mask else draw for draw in draws]
