@@ -6,13 +6,13 @@ import random
 
 import pytest
 
+from stanchion.backends.native.kernels import instruction_sets
 from stanchion.core.constraints import BadWords, MinTokens, OnlyTokens
-from stanchion.ops.native.kernels import instruction_sets
-from stanchion.types.config import Speculation
 from stanchion.types.request import Request
+from stanchion.types.speculation import Speculation
 from stanchion.types.step import GREEDY, Sampler
-from tests.support.families import DISTINCT
-from tests.support.offline import MAX_LENGTH, Offline
+from tests.support.families import ARCHITECTURES, DISTINCT
+from tests.support.offline import Offline
 from tests.support.tiny import token_ids
 
 FEATURES = ("cache", "chunks", "drafts", "tight")
@@ -55,18 +55,18 @@ REQUESTS = make_requests()
 
 
 @functools.cache
-def solo(folder):
-    plain = Offline(folder, threads=1, prefix_caching=False, chunking=False)
+def solo(folder, **settings):
+    plain = Offline(folder, threads=1, prefix_caching=False, chunking=False, **settings)
     return [plain.run([request])[0] for request in REQUESTS]
 
 
-@pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("on", COMBINATIONS, ids=lambda on: "+".join(on) or "none")
 def test_features_change_no_bit(family, name, on):
     folder, _ = family(name)
     engine = Offline(
         folder,
-        tokens=MAX_LENGTH if "tight" in on else 8192,
+        tight="tight" in on,
         prefix_caching="cache" in on,
         chunking="chunks" in on,
         step_tokens=37,
@@ -75,8 +75,29 @@ def test_features_change_no_bit(family, name, on):
     engine.spoil_cache()
     assert engine.run(REQUESTS) == solo(folder)
     stats = engine.stats
-    counts = (stats.prefix_hits, stats.prefill_chunks, stats.accepted_tokens, stats.preemptions)
-    assert tuple(f for f, count in zip(FEATURES, counts, strict=True) if count) == on
+    counts = [stats.prefix_hits, stats.prefill_chunks, stats.accepted_tokens, stats.preemptions]
+    if "tight" in on and engine.device.cache_groups[0].reach:
+        # A pool of windows alone forces chunks. And as a whole window is reserved at the start,
+        # it holds requests back where another would preempt them.
+        on = (*on, "chunks")
+        counts[3] = stats.preemptions if "cache" in on else engine.most_waiting
+    assert {f for f, count in zip(FEATURES, counts, strict=True) if count} == set(on)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-edge", "glm5"])
+def test_features_change_no_bit_of_an_fp8_cache(family, name):
+    folder, _ = family(name)
+    alone = solo(folder, kv_cache_dtype="fp8")
+    drafts = Speculation(4, 1, 3)
+    engine = Offline(folder, kv_cache_dtype="fp8", tight=True, step_tokens=37, speculation=drafts)
+    engine.spoil_cache()
+    assert engine.run(REQUESTS) == alone != solo(folder)
+    stats = engine.stats
+    assert stats.prefix_hits and stats.prefill_chunks and stats.accepted_tokens
+    assert stats.preemptions
+    floats = Offline(folder, product_dtype="float32")  # an int16 cache has scales too
+    half, whole = (run.device.cache_groups[0].page_bytes for run in (engine, floats))
+    assert 2 * half == whole
 
 
 @pytest.mark.parametrize("name", DISTINCT)

@@ -1,62 +1,113 @@
 """The stack of pre-norm blocks that every architecture here is built on."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
 
+from stanchion.models import attention, mlp
 from stanchion.models.config import ModelConfig
-from stanchion.models.layers import Mlp, Sublayer
 from stanchion.models.rope import RopeConfig
-from stanchion.ops.protocol import Linear, Norm, Ops, Rows
+from stanchion.models.towers import build_tower
+from stanchion.models.towers.tower import apart
+from stanchion.ops import Embed, Given, Linear, Norm, Trace, Value, add, multiply
 
 
-class Decoder(ABC):
-    """An architecture says what each layer's attention and MLP are."""
+class Decoder:
+    """Llama's layout. An architecture overrides the parts in which it differs.
+
+    Each method runs once, to be traced. `name` is what the checkpoint calls the module, and an
+    attention or MLP adds `residual` to its output.
+    """
+
+    renames: ClassVar[Mapping[str, str]] = {}  # the family's keys in config.json, and ours for them
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for keys that config.json may leave out
+    norm_offset: ClassVar[float] = 0.0
+    rotates_in_part: ClassVar[bool] = False  # it honours partial_rotary_factor
+    overflows_float16: ClassVar[bool] = False
+    embedding_name: ClassVar[str] = "model.embed_tokens"
+    layers_name: ClassVar[str] = "model.layers"
+    final_norm_name: ClassVar[str] = "model.norm"
+    emits = False
 
     def __init__(self, config: ModelConfig) -> None:
+        self.config = config = config.renamed(self.renames).with_defaults(self.defaults)
         config.expect("hidden_act", "silu", "swish")
-        self.config = config
         self.vocab_size = config.size("vocab_size")
-        self.hidden_size = hidden = config.size("hidden_size")
+        self.hidden_size = config.size("hidden_size")
         self.layer_count = config.size("num_hidden_layers")
-        self.max_length = RopeConfig(config).max_length
+        rope = RopeConfig(config)
+        if not self.rotates_in_part:
+            rope.expect_whole_heads()
+        self.max_length = rope.max_length
         self.epsilon = config.number("rms_norm_eps", 1e-6)
-        self._blocks = [self._sublayers(index) for index in range(self.layer_count)]
-        # Nothing after the last attention reaches the cache, so only scored rows need it.
-        self._last_mlp = self._blocks[-1].pop()
-        self._final_norm = Norm("model.norm", hidden, self.epsilon)
-        self._tied = config.get("tie_word_embeddings", bool, False)
-        self._embedding = Linear.of({"model.embed_tokens": self.vocab_size}, hidden, min_bits=8)
-        head = Linear.of({"lm_head": self.vocab_size}, hidden, min_bits=8)
-        self._head = self._embedding if self._tied else head
+        self.is_tied = config.get("tie_word_embeddings", bool, False)
+        self.tower = tower = build_tower(config)
+        self.longest_joined = tower.max_tokens if tower and tower.is_joined else 0
 
-    @abstractmethod
-    def attention(self, index: int, name: str) -> Sublayer: ...
+    @cached_property
+    def trace(self) -> Trace:
+        return Trace(self.forward)
 
-    def mlp(self, index: int, name: str) -> Sublayer:
+    def forward(self, tokens: Value) -> Value:
+        return self.logits(self.states(tokens))
+
+    def states(self, tokens: Value) -> Value:
+        x, deep_stack = self.with_pictures(tokens, self.embed(tokens))
+        self.before_layers(tokens, x)
+        for index in range(self.layer_count):
+            x = self.layer(x.start_block(), index, f"{self.layers_name}.{index}")
+            x = add(x, deep_stack[index]) if index < len(deep_stack) else x
+        return self.normed(x.start_block(), self.final_norm_name)
+
+    def embed(self, tokens: Value) -> Value:
+        return Embed(self._table(self.embedding_name))(tokens)
+
+    def with_pictures(self, tokens: Value, x: Value) -> tuple[Value, list[Value]]:
+        """The embeddings, and what pictures add to the output of each of the first layers.
+
+        A picture's row is given as -1, which cancels its token's embedding, and then the tower's
+        output. A row of text is given as zeros, so it keeps its bits.
+        """
+        if self.tower is None:
+            return x, []
+        widths = 1, *[x.width] * (1 + len(self.tower.taps))
+        cancel, rows, *deep_stack = apart(Given(sum(widths))(tokens), *widths)
+        return add(add(x, multiply(x, cancel)), rows), deep_stack
+
+    def before_layers(self, tokens: Value, x: Value) -> None:
+        """The place to make a stream that the layers will read."""
+
+    def layer(self, x: Value, index: int, name: str) -> Value:
+        x = self.attention(self.normed(x, f"{name}.input_layernorm"), x, index, f"{name}.self_attn")
+        normed = self.normed(x.start_block(), f"{name}.post_attention_layernorm")
+        return self.mlp(normed, x, index, f"{name}.mlp")
+
+    def attention(self, x: Value, residual: Value, index: int, name: str) -> Value:
+        bias = self.config.get("attention_bias", bool, False)
+        plain = attention.grouped(self.config, name)
+        return attention.self_attention(x, residual, plain, bias, bias)
+
+    def mlp(self, x: Value, residual: Value, index: int, name: str) -> Value:
         bias = self.config.get("mlp_bias", bool, False)
-        return Mlp.named(name, self.hidden_size, self.config.size("intermediate_size"), bias)
+        inner = self.config.size("intermediate_size")
+        return mlp.gated(name, x.width, inner, bias=bias)(x, residual)
 
-    def _sublayers(self, index: int) -> list[tuple[Norm, Sublayer]]:
-        name = f"model.layers.{index}"
-        return [
-            (Norm(f"{name}.{norm}", self.hidden_size, self.epsilon), sublayer)
-            for norm, sublayer in (
-                ("input_layernorm", self.attention(index, f"{name}.self_attn")),
-                ("post_attention_layernorm", self.mlp(index, f"{name}.mlp")),
-            )
-        ]
+    def logits(self, x: Value) -> Value:
+        return self._table(self.embedding_name if self.is_tied else "lm_head")(x)
 
-    def embed(self, ops: Ops[Rows]) -> Rows:
-        return ops.embed(self._embedding)
+    def norm(self, name: str, width: int) -> Norm:
+        return Norm(name, width, self.epsilon, self.norm_offset)
 
-    def block(self, ops: Ops[Rows], index: int, x: Rows) -> Rows:
-        for norm, sublayer in self._blocks[index]:
-            x = sublayer(ops, ops.norm(x, norm), residual=x)
-        return x
-
-    def logits(self, ops: Ops[Rows], x: Rows) -> Rows:
-        norm, mlp = self._last_mlp
-        x = mlp(ops, ops.norm(x, norm), residual=x)
-        return ops.linear(ops.norm(x, self._final_norm), self._head)
+    def normed(self, x: Value, name: str) -> Value:
+        return self.norm(name, x.width)(x)
 
     def ignores(self, tensor: str) -> bool:
-        return tensor.endswith("rotary_emb.inv_freq") or (self._tied and tensor == "lm_head.weight")
+        """Multi-token prediction heads lie under `mtp`, or in layers past the last."""
+        count = self.config.get("num_nextn_predict_layers", int, 0)
+        further = (f"{self.layers_name}.{self.layer_count + index}." for index in range(count))
+        is_copy = self.is_tied and tensor == "lm_head.weight"
+        is_derived = tensor.endswith("rotary_emb.inv_freq")
+        return is_copy or is_derived or tensor.startswith(("mtp.", *further))
+
+    def _table(self, name: str) -> Linear:
+        return Linear.of({name: self.vocab_size}, self.hidden_size, min_bits=8)

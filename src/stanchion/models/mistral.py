@@ -1,14 +1,37 @@
-"""Mistral: Llama with a sliding window in every layer."""
+"""Mistral and Ministral 3: Llama with a sliding window in every layer, or in none. And Mixtral."""
 
-from dataclasses import replace
-
+from stanchion.models import attention, mlp
+from stanchion.models.config import ModelConfig
 from stanchion.models.decoder import Decoder
-from stanchion.models.layers import SelfAttention, Sublayer, grouped_attention
+from stanchion.ops import Router, Value
 
 
 class Mistral(Decoder):
-    def attention(self, index: int, name: str) -> Sublayer:
+    defaults = {"sliding_window": 4096}
+
+    def attention(self, x: Value, residual: Value, index: int, name: str) -> Value:
         self.config.expect("layer_types")
-        window = self.config.optional_size("sliding_window", 4096)
-        attention = replace(grouped_attention(self.config), window=window)
-        return SelfAttention.named(name, self.hidden_size, attention, False, False)
+        sliding = attention.grouped(self.config, name, self.config.optional_size("sliding_window"))
+        return attention.self_attention(x, residual, sliding)
+
+
+class Ministral3(Mistral):
+    defaults = {"head_dim": 128, "rms_norm_eps": 1e-5}
+
+    def __init__(self, config: ModelConfig) -> None:
+        # Mistral3ForConditionalGeneration wraps other text models too.
+        config.expect("model_type", "mistral", "ministral3")
+        super().__init__(config)
+
+
+class Mixtral(Mistral):
+    defaults = {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
+
+    def mlp(self, x: Value, residual: Value, index: int, name: str) -> Value:
+        name = name.removesuffix("mlp") + "block_sparse_moe"
+        inner = self.config.size("intermediate_size")
+        return mlp.experts(x, residual, name, inner, self.router(name), mlp.W1_W3_W2)
+
+    def router(self, name: str) -> Router:
+        size = self.config.size
+        return Router(size("num_local_experts"), size("num_experts_per_tok"), normalise=True)
