@@ -4,8 +4,8 @@ import shutil
 import pytest
 import torch
 
+from stanchion.checkpoint import tensors as checkpoint
 from stanchion.types.errors import StartupError
-from stanchion.worker import checkpoint
 from tests.support.offline import Offline
 from tests.support.tiny import edit_json, edit_tensors, largest_gap, reference_scores, token_ids
 

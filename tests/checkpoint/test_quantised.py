@@ -4,9 +4,9 @@ import shutil
 import pytest
 import torch
 
-from stanchion.ops.native.kernels import chosen_instruction_set
+from stanchion.backends.native.kernels import chosen_instruction_set
+from stanchion.checkpoint import tensors as checkpoint
 from stanchion.types.errors import StartupError
-from stanchion.worker import checkpoint
 from tests.support.families import WIDE
 from tests.support.offline import Offline
 from tests.support.quantised import quantise
@@ -36,7 +36,7 @@ def copy(family, tmp_path):
 @pytest.mark.parametrize("name", ["awq-128", "gptq", "gptq-8-bit-whole-rows", "ascend"])
 def test_integer_weights_stay_small_and_round_their_inputs_by_default(family, name):
     folder, reference = family(name)
-    engine, twin = Offline(folder), Offline(folder.with_name("twin"))
+    engine, twin = Offline(folder), Offline(folder.with_name("twin"), product_dtype="float32")
     assert (
         5 * mean_gap(twin.scores(IDS), reference(IDS))
         < mean_gap(engine.scores(IDS), reference(IDS))
@@ -110,8 +110,9 @@ def test_ascends_smoothing_biases_and_int64_scales_are_read(tmp_path):
         ("awq-32", {"quant_method": "bitsandbytes"}, "bitsandbytes is not supported"),
         ("gptq", {"bits": 3}, "bits = 3"),
         ("gptq", {"checkpoint_format": "gptq_v2"}, "gptq_v2"),
-        ("fp8-deepseek", {"weight_block_size": None}, "weight_block_size"),
-        ("fp8-deepseek", {"activation_scheme": "static"}, "activation_scheme"),
+        ("fp8-deepseek", {"weight_block_size": [128, 100]}, "weight_block_size"),
+        ("fp8-deepseek", {"weight_block_size": [64, 64]}, "weight_scale_inv has shape"),
+        ("fp8-deepseek", {"fmt": "e5m2"}, "fmt = 'e5m2'"),
     ],
 )
 def test_an_unsupported_variant_is_refused_by_name(copy, name, changes, message):
@@ -126,9 +127,9 @@ def test_an_unsupported_variant_is_refused_by_name(copy, name, changes, message)
 @pytest.mark.parametrize(
     "name, change, message",
     [
-        ("gptq", lambda t: t.update({f"{DOWN}.g_idx": t[f"{DOWN}.g_idx"].flip(0)}), "desc_act"),
+        ("gptq", lambda t: t[f"{DOWN}.g_idx"][:3].fill_(1), "g_idx does not form groups"),
         ("awq-32", lambda t: t.pop(f"{DOWN}.scales"), f"lacks the tensor {DOWN}.scales"),
-        ("fp8-deepseek", lambda t: t.pop(f"{OUT}.weight_scale_inv"), "unsupported type F8_E4M3"),
+        ("fp8-deepseek", lambda t: t.pop(f"{OUT}.weight_scale_inv"), "lacks .*weight_scale_inv"),
         ("fp8-deepseek", lambda t: t[f"{OUT}.weight"].view(torch.uint8).fill_(255), "holds NaN"),
         ("ascend", lambda t: t[f"{DOWN}.weight_offset"].fill_(1), "weight_offset is not zero"),
     ],
@@ -144,6 +145,37 @@ def test_other_ascend_types_are_refused(copy):
     folder = copy("ascend")
     edit_json(folder / "quant_model_description.json", **{f"{DOWN}.weight": "W4A8_DYNAMIC"})
     with pytest.raises(StartupError, match=f"{DOWN} is of type W4A8_DYNAMIC"):
+        Offline(folder)
+
+
+def test_ascends_mixed_type_and_older_file_name_are_read(family, copy):
+    folder = copy("ascend")
+    path = folder / "quant_model_description.json"
+    mixed = path.read_text().replace('"W8A8"', '"W8A8_MIX"')
+    path.rename(folder / "quant_model_description_w8a8.json").write_text(mixed)
+    assert Offline(folder).scores(IDS) == Offline(family("ascend")[0]).scores(IDS)
+
+
+def test_of_ascends_two_norms_each_module_gets_the_one_it_was_fitted_to(family, copy):
+    smoothed, kept = "model.layers.0.input_layernorm", "model.norm"  # the head is not quantised
+
+    def add_twins(tensors):
+        weight = tensors[f"{smoothed}.weight"]
+        tensors[f"{smoothed}.module.weight"], tensors[f"{smoothed}.weight"] = weight, 3 * weight
+        tensors[f"{smoothed}.module.bias"] = torch.zeros_like(weight)
+        tensors[f"{kept}.module.weight"], tensors[f"{kept}.module.bias"] = 3 * weight, 2 * weight
+
+    def leave_keys_as_floats(tensors):
+        keys = "model.layers.0.self_attn.k_proj"
+        for name in [name for name in tensors if name.startswith(keys)]:
+            stored = tensors.pop(name)
+            tensors |= {name: stored.float()} if name == f"{keys}.weight" else {}
+
+    folder = copy("ascend")
+    edit_tensors(folder, add_twins)
+    assert Offline(folder).scores(IDS) == Offline(family("ascend")[0]).scores(IDS)
+    edit_tensors(folder, leave_keys_as_floats)
+    with pytest.raises(StartupError, match=f"{smoothed} feeds both"):
         Offline(folder)
 
 

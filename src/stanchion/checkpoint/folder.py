@@ -1,10 +1,27 @@
 """The files of a model's folder."""
 
 import json
+from collections.abc import Collection
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from stanchion.types.errors import StartupError
+
+# Safetensors files that lie beside a model's own: a copy in Mistral's format, and an adapter.
+OTHER_WEIGHTS = ["consolidated*", "adapter_model*"]
+
+ADAPTER = "a LoRA adapter, not a whole model; serve its base model, with this in --lora-modules"
+GGUF = "GGUF, which is not supported; give the model's safetensors release"
+# What a folder is, if it has one of these files and no weights that can be read.
+OTHER_KINDS = {
+    "adapter_config.json": ADAPTER,
+    "*.gguf": GGUF,
+    "consolidated*": "in Mistral's own format; give the release that transformers reads",
+    "pytorch_model*.bin": "pickled, and loading that could run code; convert it to safetensors",
+    "checkpoint-*": "a trainer's output folder; give one of the checkpoint folders inside it",
+}
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
@@ -14,20 +31,45 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
         if required:
             raise StartupError(f"{path.parent} has no {path.name}") from None
         return {}
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
     if not isinstance(values, dict):
         raise StartupError(f"cannot read {path}: it is not a JSON object")
     return values
 
 
+def refuse_other_kinds(model: str, files: Collection[str]) -> None:
+    """Says what was given, where these are not a model's files."""
+    # Trainers upload their intermediate checkpoints too, in folders.
+    own = (name for name in files if "/" not in name and _is_own(name))
+    if any(name.endswith((".safetensors", ".safetensors.index.json")) for name in own):
+        return
+    for pattern, kind in OTHER_KINDS.items():
+        if any(fnmatch(name, pattern) for name in files):
+            raise StartupError(f"{model} is {kind}")
+
+
+def refuse_file(path: Path) -> NoReturn:
+    """Says what a file is, where a model's folder was wanted."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":  # Ollama's files are named by their hashes
+            raise StartupError(f"{path} is {GGUF}")
+    if path.name.startswith("adapter_"):
+        raise StartupError(f"{path} is from {ADAPTER}")
+    raise StartupError(f"{path} is a file; give the folder that holds config.json")
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's files. Those that an index lists may not exist."""
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
-    indexes = sorted(folder.glob("*.safetensors.index.json"))
+    return [folder / name for name in indexed_files(folder)] or _own(folder, "*.safetensors")
+
+
+def indexed_files(folder: Path) -> list[str]:
+    indexes = _own(folder, "*.safetensors.index.json")
     if not indexes:
-        return sorted(folder.glob("*.safetensors"))
+        return []
     index = next((path for path in indexes if path.name.startswith("model.")), indexes[0])
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict):
@@ -35,4 +77,13 @@ def weight_files(folder: Path) -> list[Path]:
     names = {str(name) for name in files.values()}
     if outside := [name for name in names if Path(name).is_absolute() or ".." in Path(name).parts]:
         raise StartupError(f"{index} names a file outside its folder: {outside[0]}")
-    return [folder / name for name in sorted(names)]
+    return sorted(names)
+
+
+def _own(folder: Path, pattern: str) -> list[Path]:
+    return sorted(path for path in folder.glob(pattern) if _is_own(path.name))
+
+
+def _is_own(name: str) -> bool:
+    """macOS leaves a hidden companion beside each file that it copies to another file system."""
+    return not any(fnmatch(name, pattern) for pattern in (*OTHER_WEIGHTS, "._*"))

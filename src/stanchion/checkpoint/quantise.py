@@ -3,9 +3,39 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.ops.formats import Format, Slice
+from stanchion.checkpoint.matrices import Format, Slice
+from stanchion.ops import Linear
+from stanchion.types.errors import StartupError
 
+BITS = {"int8": 8, "int4": 4}
 FORMATS = {8: Format("int8", 128), 4: Format("int4", 32)}
+# vLLM names its kernels in --quantization too.
+METHOD_ALIASES = {
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
+    "gpt_oss_mxfp4": "mxfp4",
+    "modelopt_fp4": "modelopt",
+    "modelopt_mixed": "modelopt",
+}
+
+
+def bits_at_load(asked: str | None, stored: str | None) -> int | None:
+    """From --quantization, and the checkpoint's own method."""
+    if asked is None or METHOD_ALIASES.get(asked, asked) == stored:
+        return None
+    if stored is not None:
+        raise StartupError(f"--quantization is {asked}, but the checkpoint is already {stored}")
+    if asked not in BITS:
+        raise StartupError(
+            f"--quantization is {asked}, but the checkpoint is not quantised; "
+            f"only {' and '.join(BITS)} can be applied at load"
+        )
+    return BITS[asked]
+
+
+def format_at_load(linear: Linear, bits: int | None) -> Format | None:
+    """None leaves it as it is stored."""
+    return None if bits is None else FORMATS.get(max(bits, linear.min_bits))
 
 
 def quantise(weights: NDArray[np.float32], format: Format) -> Slice:

@@ -1,0 +1,1 @@
+"""A model's files: finding them, naming them, and reading their weights."""
