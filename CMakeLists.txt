@@ -8,18 +8,19 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/kernels/*.cpp csrc/bindings/*.cpp)
 
 # One whole module per instruction set. Were they linked together, the linker could keep an
 # AVX-512 copy of a standard-library template and hand it to the portable build.
 function(add_kernels isa)
   nanobind_add_module(_${isa} NOMINSIZE ${kernel_sources})
+  target_include_directories(_${isa} PRIVATE csrc/kernels)
   string(TOUPPER ${isa} upper)
   target_compile_definitions(_${isa} PRIVATE STANCHION_ISA=${isa} STANCHION_${upper})
   # Contraction would fuse a multiply and an add in some loops and not in others.
   target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra ${ARGN})
   target_link_libraries(_${isa} PRIVATE Threads::Threads)
-  install(TARGETS _${isa} LIBRARY DESTINATION stanchion/ops/native)
+  install(TARGETS _${isa} LIBRARY DESTINATION stanchion/backends/native)
 endfunction()
 
 add_kernels(portable)

@@ -4,6 +4,8 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
@@ -23,6 +25,13 @@ inline float* floats_of(nb::handle array, size_t count) {
 template <class T>
 T field(nb::handle object, const char* name) {
   return nb::cast<T>(object.attr(name));
+}
+
+// Views a bytes attribute, which lives as long as the frozen object that holds it.
+template <class T>
+std::span<const T> packed_field(nb::handle object, const char* name) {
+  const nb::bytes bytes = field<nb::bytes>(object, name);
+  return {static_cast<const T*>(bytes.data()), bytes.size() / sizeof(T)};
 }
 
 void bind_storage(nb::module_& m);

@@ -9,13 +9,6 @@
 namespace STANCHION_ISA {
 namespace {
 
-// Views a bytes attribute, which lives as long as the frozen object that holds it.
-template <class T>
-std::span<const T> packed_field(nb::handle object, const char* name) {
-  const nb::bytes bytes = field<nb::bytes>(object, name);
-  return {static_cast<const T*>(bytes.data()), bytes.size() / sizeof(T)};
-}
-
 Draw read_draw(nb::handle row, int vocabulary) {
   const nb::object sampler = row.attr("sampler");
   Draw draw{field<int>(row, "target"),
@@ -90,6 +83,7 @@ nb::list instruction_sets() {
 void bind(nb::module_& m) {
   nb::set_leak_warnings(false);  // a worker exits with its model still loaded
   m.attr("LANES") = kLanes;
+  m.attr("LOGICAL_LANES") = kLogicalLanes;
   m.def("instruction_sets", instruction_sets);
   m.def("draw_tokens", draw_tokens);
   nb::class_<Pool>(m, "Pool").def(nb::init<int>()).def_prop_ro("progress", &Pool::progress);

@@ -7,18 +7,22 @@
 
 namespace STANCHION_ISA {
 
-enum class FloatType { float32, float16, bfloat16 };
+enum class CacheType { float32, float16, bfloat16, fp8, int16 };
 
-constexpr size_t size_of(FloatType type) { return type == FloatType::float32 ? 4 : 2; }
-
-// Calls body(T{}) with the element type that `type` names.
+// Calls body(T{}) with the float type that `type` names.
 template <class Body>
-STANCHION_INLINE void with_type(FloatType type, Body body) {
+STANCHION_INLINE void with_type(CacheType type, Body body) {
   switch (type) {
-    case FloatType::float32: return body(float{});
-    case FloatType::float16: return body(Float16{});
-    case FloatType::bfloat16: return body(BFloat16{});
+    case CacheType::float32: return body(float{});
+    case CacheType::float16: return body(Float16{});
+    case CacheType::bfloat16: return body(BFloat16{});
+    case CacheType::fp8: return body(Float8{});
+    case CacheType::int16: return;  // its values mean nothing without their scales
   }
+}
+
+constexpr size_t size_of(CacheType type) {
+  return type == CacheType::float32 ? 4 : type == CacheType::fp8 ? 1 : 2;
 }
 
 // Calls body(count) with `count`, from 1 to Most, as a compile-time constant.

@@ -27,12 +27,12 @@ void Router::route(const float* logits, float* routes) const {
   const float peak = maximum(logits, experts);
   const float total = sum(experts, [&](int i) {
     const Vec x = load_first(logits + i, experts - i, -kInfinity);
-    const Vec score = sigmoid ? 1.0f / (1.0f + exp(min(splat(88.0f), -x))) : exp(x - peak);
+    const Vec score = is_sigmoid ? sigmoid(x) : exp(x - peak);
     store(scores + i, score);
     return score;
   });
   for (int i = 0; i < experts; i++) {
-    if (!sigmoid) scores[i] /= total;
+    if (!is_sigmoid) scores[i] /= total;
     biased[i] = bias ? scores[i] + bias[i] : scores[i];
   }
 
@@ -56,21 +56,25 @@ void Router::route(const float* logits, float* routes) const {
   for (int i = 0; i < chosen; i++) {
     const float score = scores[int(routes[i])];
     routes[chosen + i] = (normalise ? score / (kept + 1e-20f) : score) * scale;
+    if (expert_scales) routes[chosen + i] *= expert_scales[int(routes[i])];
   }
 }
 
-void ExpertLinear::run(Pool& pool, Scratch& scratch, int rows) const {
+void ExpertLinear::run(Pool& pool, Scratch& scratch, const Batch& batch) const {
+  const int rows = batch.rows;
   // Sorts the (row, slot) pairs by expert, so that each expert's weights are read once.
   const auto expert_of = [&](int pair) {
     const float index = routes[pair / chosen * 2 * chosen + pair % chosen];
     return index >= 0 && index < float(experts.size()) ? int(index) : 0;
   };
   std::vector<int> ends(experts.size() + 1), targets(rows * chosen), sources(rows * chosen);
+  std::vector<int> adapters(batch.slots.size() * chosen);
   for (int pair = 0; pair < rows * chosen; pair++) ends[expert_of(pair) + 1]++;
   for (size_t expert = 1; expert < ends.size(); expert++) ends[expert] += ends[expert - 1];
   for (int pair = 0; pair < rows * chosen; pair++) {
     const int place = ends[expert_of(pair)]++;
     targets[place] = pair, sources[place] = pair * slots / chosen;
+    if (!adapters.empty()) adapters[place] = batch.slots[pair / chosen];
   }
   std::vector<Product> products;
   for (int expert = 0, first = 0; expert < int(experts.size()); first = ends[expert++]) {
@@ -78,7 +82,10 @@ void ExpertLinear::run(Pool& pool, Scratch& scratch, int rows) const {
     products.push_back({&matrix,
                         ends[expert] - first,
                         {x, size_t(matrix.inputs), sources.data() + first},
-                        {out, size_t(matrix.outputs), targets.data() + first}});
+                        {out, size_t(matrix.outputs), targets.data() + first},
+                        activation,
+                        {},
+                        adapters.empty() ? nullptr : adapters.data() + first});
   }
   multiply(pool, scratch, products);
 }
@@ -91,7 +98,7 @@ void mix_experts(const float* outputs, const float* routes, int chosen, int widt
       const Vec output = load_first(outputs + size_t(slot) * width + i, width - i);
       total = fma(splat(routes[chosen + slot]), output, total);
     }
-    store_first(out + i, total + load_first(residual + i, width - i), width - i);
+    store_first(out + i, residual ? total + load_first(residual + i, width - i) : total, width - i);
   }
 }
 

@@ -1,8 +1,5 @@
 #include "matrix.h"
 
-#include "scratch.h"
-#include "squeeze.h"
-
 namespace STANCHION_ISA {
 namespace {
 
@@ -17,12 +14,25 @@ Place locate(const Matrix& matrix, int row) {
           matrix.gated ? row / matrix.outputs : output / kLanes % 2, output % kLanes};
 }
 
+Int16Row int16_row(const Matrix& matrix, int row) {
+  const Place place = locate(matrix, row);
+  return {matrix.panel(place.panel), place.side, place.lane, matrix.inputs, matrix.is_squeezed()};
+}
+
+void write_int16_rows(const Matrix& matrix, int first, const Slice& slice, int begin, int end) {
+  static_assert(int(CacheType::float16) == int(Format::float16) && int(CacheType::bfloat16) == int(Format::bfloat16));
+  const CacheType type = CacheType(matrix.format);
+  for (int row = begin; row < end; row++) {
+    int16_row(matrix, first + row).write(type, slice.values + size_t(row) * matrix.inputs * size_of(type));
+  }
+}
+
 template <Format F>
-void write_header(uint8_t* start, Place place, float scale, uint8_t zero) {
+void write_header(uint8_t* start, Place place, const uint8_t* scale, uint8_t zero) {
   const int slot = place.side * kLanes + place.lane;
-  if constexpr (F == Format::int4) store_as(start + slot * 2, to_float16(splat(scale))[0]);
-  else store_as(start + slot * 4, scale);
-  if (is_integer(F)) start[kPanelWidth * scale_bytes(F) + slot] = zero;
+  if constexpr (F == Format::int4) store_as(start + slot * 2, to_float16(splat(load_as<float>(scale)))[0]);
+  else std::memcpy(start + slot * scale_bytes(F), scale, scale_bytes(F));
+  if (has_zeros(F)) start[kPanelWidth * scale_bytes(F) + slot] = zero;
 }
 
 // Writes a row's weights for inputs [begin, end), which lie in one group.
@@ -30,7 +40,7 @@ template <Format F>
 void write_weights(uint8_t* weights, Place place, const uint8_t* values, size_t begin, size_t end) {
   for (size_t k = begin; k < end; k++) {
     const size_t bit = Group<F>::bit(k, place.side, place.lane);
-    if constexpr (F == Format::int4) weights[bit / 8] |= (values[k] & 15) << bit % 8;
+    if constexpr (bits_of(F) == 4) weights[bit / 8] |= (values[k] & 15) << bit % 8;
     else std::memcpy(weights + bit / 8, values + k * bits_of(F) / 8, bits_of(F) / 8);
   }
 }
@@ -47,7 +57,7 @@ void write_some_rows(const Matrix& matrix, int first, const Slice& slice, int be
         uint8_t* start = matrix.panel(place.panel) + group * matrix.group_bytes();
         if (!is_float(F) && k == 0) {
           const size_t at = size_t(row) * matrix.groups() + group;
-          write_header<F>(start, place, slice.scales[at], slice.zeros[at]);
+          write_header<F>(start, place, slice.scales + at * (is_fp4(F) ? 1 : 4), slice.zeros[at]);
         }
         const uint8_t* values = slice.values + (size_t(row) * matrix.inputs + base) * kValueBytes;
         write_weights<F>(start + header_bytes(F), place, values, k, std::min(size, k + kStretch));
@@ -62,44 +72,23 @@ void Matrix::write_rows(Pool& pool, int first, const Slice& slice) const {
   with_format(format, [&](auto f) {
     pool.run(ceil_div(slice.rows, kPanelWidth), [&](int task) {
       const int begin = task * kPanelWidth;
-      write_some_rows<f()>(*this, first, slice, begin, std::min(slice.rows, begin + kPanelWidth));
+      const auto write = is_int16() ? write_int16_rows : write_some_rows<f()>;
+      write(*this, first, slice, begin, std::min(slice.rows, begin + kPanelWidth));
     });
   });
 }
 
 void Matrix::read_row(int row, float* out) const {
+  if (is_int16()) return int16_row(*this, row).read(out);
   const Place place = locate(*this, row);
-  const uint8_t* panel = plain_panel(place.panel);
   with_format(format, [&](auto f) {
     for (int index = 0; index < groups(); index++) {
-      const Group<f()> weights(panel + index * group_bytes());
+      const Group<f()> weights(panel(place.panel) + index * group_bytes());
       for (int k = 0; k < std::min(group, inputs - index * group); k++) {
         *out++ = (place.side ? weights.decode(k, 1) : weights.decode(k, 0))[place.lane];
       }
     }
   });
-}
-
-void Matrix::squeeze() {
-  const bool has_quads = format == Format::bfloat16 && inputs % Quad::kInputs == 0;
-  if (!kSqueezingPays || !has_quads || !starts.empty()) return;
-  std::vector<uint8_t> squeezed(squeezed_header_bytes(inputs) + panel_bytes());
-  std::vector<size_t> moved{0};
-  for (int index = 0; index < panels(); index++) {
-    const size_t bytes = squeeze_panel(panel(index), inputs, squeezed.data());
-    const size_t kept = std::min(bytes, panel_bytes());
-    std::memmove(panel(0) + moved.back(), kept < panel_bytes() ? squeezed.data() : panel(index), kept);
-    moved.push_back(moved.back() + kept);
-  }
-  starts = std::move(moved);
-}
-
-const uint8_t* Matrix::plain_panel(int index) const {
-  if (!is_squeezed(index)) return panel(index);
-  thread_local Scratch scratch;
-  uint8_t* plain = reinterpret_cast<uint8_t*>(scratch.floats(panel_bytes() / sizeof(float)));
-  unsqueeze_panel(panel(index), inputs, plain);
-  return plain;
 }
 
 }  // namespace STANCHION_ISA

@@ -1,50 +1,55 @@
-// A weight matrix, rearranged for the matmul and kept in the format it was stored in.
+// A weight matrix, rearranged for the matmul. It keeps the format it was stored in, unless it is of
+// floats and meets rounded inputs: int16_panel.h has the panels for that.
 //
 // Outputs are grouped into panels of two vectors. A panel holds, for each input in turn, the
 // weights of its outputs, so the matmul reads it front to back and each lane is one output.
 // In a quantised panel, each group of inputs comes after its scales and zeros.
 #pragma once
 
+#include <memory>
 #include <vector>
 
+#include "adapter.h"
 #include "dispatch.h"
-#include "numerics.h"
+#include "int16_panel.h"
 #include "pool.h"
 
 namespace STANCHION_ISA {
 
 constexpr int kPanelWidth = 2 * kLanes;
-// Quantised rows are padded to this many inputs, and every group is a multiple of it.
-constexpr int kIntegerBlock = 32;
 
-enum class Format { float32, float16, bfloat16, fp8, int8, int4 };
+enum class Format { float32, float16, bfloat16, fp8, int8, int4, nvfp4, mxfp4 };
 
 constexpr bool is_float(Format f) { return f < Format::fp8; }
+// Twice an fp4 value is an integer, so it multiplies as one.
 constexpr bool is_integer(Format f) { return f > Format::fp8; }
+constexpr bool is_fp4(Format f) { return f > Format::int4; }
+constexpr bool has_zeros(Format f) { return is_integer(f) && !is_fp4(f); }
 constexpr int bits_of(Format f) {
-  return f == Format::float32 ? 32 : is_float(f) ? 16 : f == Format::int4 ? 4 : 8;
+  return f == Format::float32 ? 32 : is_float(f) ? 16 : f >= Format::int4 ? 4 : 8;
 }
+// Rows are padded to this many inputs, and every group is a multiple of it.
+constexpr int block_of(Format f) { return is_float(f) ? 1 : is_fp4(f) ? 16 : 32; }
 // Of one input's weights in a panel.
 constexpr int input_bytes(Format f) { return kPanelWidth * bits_of(f) / 8; }
-constexpr int scale_bytes(Format f) { return is_float(f) ? 0 : f == Format::int4 ? 2 : 4; }
-constexpr int header_bytes(Format f) { return kPanelWidth * (scale_bytes(f) + is_integer(f)); }
+constexpr int scale_bytes(Format f) { return is_float(f) ? 0 : is_fp4(f) ? 1 : f == Format::int4 ? 2 : 4; }
+constexpr int header_bytes(Format f) { return kPanelWidth * (scale_bytes(f) + has_zeros(f)); }
+
+// For each e2m1 code, twice its value above a zero of 12.
+constexpr int kFp4Zero = 12;
+constexpr ByteTable kFp4Levels = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 template <class Body>
 STANCHION_INLINE void with_format(Format format, Body body) {
-  with_count<6>(int(format) + 1, [&](auto n) {
+  with_count<8>(int(format) + 1, [&](auto n) {
     body(std::integral_constant<Format, Format(n() - 1)>{});
   });
 }
 
-// Two bfloat16s share a word, so that a shift and a mask widen them.
-STANCHION_INLINE Vec widen_pair(Words pair, int side) {
-  return Vec(side ? pair & 0xffff0000 : pair << 16);
-}
-
 // One group of a panel. Side 0 is the left vector and side 1 the right.
 //
-// Integers lie four inputs to a word, as dot-product instructions take them; int4 keeps the next
-// four in the high nibbles.
+// Integers lie four inputs to a word, as dot-product instructions take them; 4-bit formats keep the
+// next four in the high nibbles. A word of bfloat16s has both sides of a lane.
 template <Format F>
 struct Group {
   const uint8_t* weights;
@@ -52,20 +57,29 @@ struct Group {
   Ints zeros[2];
 
   STANCHION_INLINE explicit Group(const uint8_t* start) : weights(start + header_bytes(F)) {
-    using Scale = std::conditional_t<F == Format::int4, Float16, float>;
     if (is_float(F)) return;
     STANCHION_UNROLL for (int side = 0; side < 2; side++) {
-      scales[side] = load(reinterpret_cast<const Scale*>(start) + side * kLanes);
-      if (F == Format::fp8) scales[side] *= 256;  // its bits are read as a float16's
-      const uint8_t* stored_zeros = start + kPanelWidth * sizeof(Scale) + side * kLanes;
-      if (is_integer(F)) zeros[side] = widen(load_as<Octets>(stored_zeros));
+      scales[side] = read_scales(start + side * kLanes * scale_bytes(F));
+      const uint8_t* stored_zeros = start + kPanelWidth * scale_bytes(F) + side * kLanes;
+      zeros[side] = has_zeros(F) ? widen(load_as<Octets>(stored_zeros)) : Ints{} + kFp4Zero;
+    }
+  }
+
+  static STANCHION_INLINE Vec read_scales(const uint8_t* at) {
+    switch (F) {
+      case Format::fp8: return load_as<Vec>(at) * 256.0f;  // for load_unscaled
+      case Format::int4: return from_float16(load_as<Halves>(at));
+      case Format::nvfp4: return load_unscaled(reinterpret_cast<const Float8*>(at)) * 128.0f;
+      case Format::mxfp4: return Vec(widen(load_as<Octets>(at)) << 23) * 0.5f;
+      default: return load_as<Vec>(at);
     }
   }
 
   // Where input k's weight for a lane begins, in bits from `weights`.
   static constexpr size_t bit(size_t k, int side, int lane) {
-    const int slot = F == Format::bfloat16 ? 2 * lane + side : side * kLanes + lane;
-    if (F == Format::int4) return (k / 8 * kPanelWidth + slot) * 32 + k % 4 * 8 + k % 8 / 4 * 4;
+    const int slot = side * kLanes + lane;
+    if (F == Format::bfloat16) return (k * kLanes + lane) * 32 + side * 16;
+    if (bits_of(F) == 4) return (k / 8 * kPanelWidth + slot) * 32 + k % 4 * 8 + k % 8 / 4 * 4;
     if (F == Format::int8) return (k / 4 * kPanelWidth + slot) * 32 + k % 4 * 8;
     return (k * kPanelWidth + slot) * bits_of(F);
   }
@@ -73,7 +87,8 @@ struct Group {
   // The levels of inputs k to k + 3, one to a byte. k is a multiple of 4.
   STANCHION_INLINE Words quad(size_t k, int side) const {
     const Words words = load_as<Words>(weights + bit(k, side, 0) / 32 * 4);
-    return F == Format::int4 ? words >> k % 8 & 0x0f0f0f0f : words;
+    const Words codes = bits_of(F) == 4 ? words >> k % 8 & 0x0f0f0f0f : words;
+    return is_fp4(F) ? look_up(kFp4Levels, codes) : codes;
   }
 
   STANCHION_INLINE Vec decode(size_t k, int side) const {
@@ -83,11 +98,9 @@ struct Group {
     } else if constexpr (F == Format::float16) {
       return load(reinterpret_cast<const Float16*>(at) + side * kLanes);
     } else if constexpr (F == Format::bfloat16) {
-      return widen_pair(load_as<Words>(at), side);
+      return widen_half(load_as<Words>(at), side);
     } else if constexpr (F == Format::fp8) {
-      // Adding the sign bit to itself moves it up one place, past float16's wider exponent.
-      const Halves shifted = widen_to_halves(load_as<Octets>(at + side * kLanes)) << 7;
-      return from_float16(shifted + (shifted & 0x4000)) * scales[side];
+      return load_unscaled(reinterpret_cast<const Float8*>(at) + side * kLanes) * scales[side];
     } else {
       const Ints levels = Ints(quad(k / 4 * 4, side) >> k % 4 * 8 & 0xff);
       return to_float(levels - zeros[side]) * scales[side];
@@ -95,11 +108,11 @@ struct Group {
   }
 };
 
-// Rows as stanchion.ops.formats.Slice holds them.
+// Rows as stanchion.checkpoint.matrices.Slice holds them.
 struct Slice {
   int rows;
   const uint8_t* values;
-  const float* scales;
+  const uint8_t* scales;  // floats, but for fp4
   const uint8_t* zeros;
 };
 
@@ -111,33 +124,37 @@ struct Matrix {
   // multiply in its right.
   bool gated;
   int group;          // inputs that share a scale; all of them in a float format
-  bool round_inputs;  // to 8 bits, for integer dot products
+  bool round_inputs;  // for dot products: to 8 bits for integers, and with float weights to 16
   void* data = nullptr;         // bytes() long and zeroed, so that spare lanes and inputs are 0
   const float* bias = nullptr;  // one per stored row, or null
-  std::vector<size_t> starts = {};  // after `squeeze`: of each panel, and then the end
+  const float* factors = nullptr;  // one per stored row, for its finished sum, or null
+  const int32_t* order = nullptr;  // the input that each column meets, or null
+  // By slot. Copies of the matrix share them, so a recorded call sees one that is loaded later.
+  std::shared_ptr<std::vector<Adapter>> adapters = std::make_shared<std::vector<Adapter>>();
+
+  const Adapter* adapter(int slot) const {
+    return size_t(slot) < adapters->size() && (*adapters)[slot].ranks ? &(*adapters)[slot] : nullptr;
+  }
 
   int outputs_per_panel() const { return gated ? kLanes : kPanelWidth; }
   int panels() const { return ceil_div(outputs, outputs_per_panel()); }
   int stored_rows() const { return gated ? 2 * outputs : outputs; }
   int groups() const { return ceil_div(inputs, group); }
   size_t group_bytes() const { return header_bytes(format) + size_t(group) * input_bytes(format); }
+  int padded_inputs() const { return round_up(inputs, block_of(format)); }
+  bool is_int16() const { return is_float(format) && round_inputs; }
+  // With narrower vectors a core cannot outrun its memory by much, and expanding costs what it saves.
+  bool is_squeezed() const { return is_int16() && format == Format::bfloat16 && kLanes >= 16; }
   size_t panel_bytes() const {
-    const size_t padded = is_float(format) ? inputs : round_up(inputs, kIntegerBlock);
-    return size_t(groups()) * header_bytes(format) + padded * input_bytes(format);
+    if (is_int16()) return int16_panel_bytes(inputs, is_squeezed());
+    return size_t(groups()) * header_bytes(format) + size_t(padded_inputs()) * input_bytes(format);
   }
-  size_t start(int index) const { return starts.empty() ? index * panel_bytes() : starts[index]; }
-  size_t bytes() const { return start(panels()); }
-  uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + start(index); }
-  size_t held_bytes(int index) const { return start(index + 1) - start(index); }
-  bool is_squeezed(int index) const { return held_bytes(index) < panel_bytes(); }
-  // A squeezed panel is copied out, to memory that this thread's next call reuses.
-  const uint8_t* plain_panel(int index) const;
+  size_t bytes() const { return panels() * panel_bytes(); }
+  uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + index * panel_bytes(); }
 
   // Rows are numbered as in a checkpoint, gates first.
   void write_rows(Pool& pool, int first, const Slice& slice) const;
   void read_row(int row, float* out) const;
-  // Once all rows are written: shrinks the matrix in place, as far as its values allow.
-  void squeeze();
 };
 
 }  // namespace STANCHION_ISA

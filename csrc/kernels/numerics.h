@@ -28,20 +28,39 @@ STANCHION_INLINE auto fold(V lanes, Combine combine) {
   }
 }
 
+// A sum's running totals.
+struct Totals {
+  static constexpr int kParts = kLogicalLanes / kLanes;
+  Vec parts[kParts] = {};
+
+  STANCHION_INLINE float sum() {
+    STANCHION_UNROLL for (int half = kParts / 2; half > 0; half /= 2) {
+      STANCHION_UNROLL for (int part = 0; part < half; part++) parts[part] += parts[part + half];
+    }
+    return fold(parts[0], [](auto a, auto b) { return a + b; });
+  }
+};
+
 // Sums term(i) for i = 0, kLanes, ... below `count`. Lanes at or past `count` must be zero.
 template <class Term>
 STANCHION_INLINE float sum(int count, Term term) {
-  constexpr int kParts = kLogicalLanes / kLanes;
-  Vec totals[kParts] = {};
+  Totals totals;
   for (int i = 0; i < count; i += kLogicalLanes) {
-    STANCHION_UNROLL for (int part = 0; part < kParts; part++) {
-      if (i + part * kLanes < count) totals[part] += term(i + part * kLanes);
+    STANCHION_UNROLL for (int part = 0; part < Totals::kParts; part++) {
+      if (i + part * kLanes < count) totals.parts[part] += term(i + part * kLanes);
     }
   }
-  STANCHION_UNROLL for (int half = kParts / 2; half > 0; half /= 2) {
-    STANCHION_UNROLL for (int part = 0; part < half; part++) totals[part] += totals[part + half];
+  return totals.sum();
+}
+
+// The largest absolute value, or NaN. As integers, magnitudes keep their order and NaN is the largest.
+STANCHION_INLINE float magnitude_of(const float* values, int count) {
+  Ints largest{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Ints magnitude = Ints(load_first(values + i, count - i)) & 0x7fffffff;
+    largest = magnitude > largest ? magnitude : largest;
   }
-  return fold(totals[0], [](auto a, auto b) { return a + b; });
+  return std::bit_cast<float>(fold(largest, [](auto a, auto b) { return a > b ? a : b; }));
 }
 
 // The largest value that is not NaN, or minus infinity.
@@ -66,7 +85,33 @@ STANCHION_INLINE Vec exp(Vec x) {
   return x < -87.0f ? Vec{} : series * Vec(Words(shifted) << 23);
 }
 
-STANCHION_INLINE Vec silu(Vec x) { return x / (1.0f + exp(min(splat(88.0f), -x))); }
+// 2^x for x in [-126, 127], within 3e-6 of its size: enough for what is then rounded to 16 bits.
+STANCHION_INLINE Vec coarse_exp2(Vec x) {
+  const Vec shift = splat(0x1.8p23f + 127), shifted = x + shift, r = x - (shifted - shift);
+  Vec series = splat(0.00958285322f);
+  for (float coefficient : {0.0559064262f, 0.240240986f, 0.693124193f, 1.0f}) series = fma(series, r, splat(coefficient));
+  return series * Vec(Words(shifted) << 23);
+}
+
+STANCHION_INLINE Vec times_sigmoid(Vec x, Vec y) { return x / (1.0f + exp(min(splat(88.0f), -y))); }
+STANCHION_INLINE Vec sigmoid(Vec x) { return times_sigmoid(splat(1), x); }
+
+// Within 2e-7, though not relatively so near 0.
+STANCHION_INLINE Vec tanh(Vec x) {
+  const Vec decay = exp(min(splat(80.0f), -2.0f * x));
+  return (1.0f - decay) / (1.0f + decay);
+}
+
+// Within 3e-7, by formula 26.2.17 of Abramowitz and Stegun.
+STANCHION_INLINE Vec normal_cdf(Vec x) {
+  const Vec t = 1.0f / fma(max(x, -x), splat(0.2316419f), splat(1));
+  Vec series = splat(1.330274429f);
+  for (float coefficient : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f}) {
+    series = fma(series, t, splat(coefficient));
+  }
+  const Vec tail = series * t * (0.3989422804f * exp(-0.5f * x * x));
+  return x > 0.0f ? 1.0f - tail : tail;
+}
 
 // ln x for finite x > 0, from the series of 2 atanh((m - 1) / (m + 1)).
 inline double log(double x) {
@@ -78,5 +123,7 @@ inline double log(double x) {
   for (int odd = 21; odd > 0; odd -= 2) series = series * (z * z) + 1.0 / odd;
   return 2 * z * series + exponent * 0.6931471805599453;
 }
+
+inline float softplus(float x) { return x < 20 ? float(log(1.0 + exp(splat(x))[0])) : x; }
 
 }  // namespace STANCHION_ISA

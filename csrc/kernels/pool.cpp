@@ -1,7 +1,13 @@
 #include "pool.h"
 
+#if defined(__linux__)
+#include <pthread.h>
+#include <sched.h>
+#endif
+
 #include <chrono>
 #include <stdexcept>
+#include <utility>
 
 namespace STANCHION_ISA {
 namespace {
@@ -72,6 +78,18 @@ void Pool::stop() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
+// Linux tends to wake a thread on the waker's CPU, above all in a virtual machine, and takes
+// milliseconds to part them again. A step is only a few of those.
+void Pool::keep_helpers_away() {
+#if defined(__linux__)
+  const int cpu = sched_getcpu();
+  cpu_set_t others;
+  if (cpu < 0 || std::exchange(callers_cpu_, cpu) == cpu || sched_getaffinity(0, sizeof others, &others) != 0) return;
+  if (CPU_COUNT(&others) > 1) CPU_CLR(cpu, &others);
+  for (std::thread& helper : helpers_) pthread_setaffinity_np(helper.native_handle(), sizeof others, &others);
+#endif
+}
+
 void Pool::run(int count, const void* state, Call call) {
   if (count == 0) return;
   if (count == 1) {
@@ -79,6 +97,8 @@ void Pool::run(int count, const void* state, Call call) {
     progress_.fetch_add(1, std::memory_order_relaxed);
     return;
   }
+  const std::lock_guard own_turn(turn_);
+  keep_helpers_away();
   state_ = state;
   call_ = call;
   unfinished_ = count;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -24,10 +25,18 @@ class Pool {
   // Grows as tasks finish. Any thread may read it, to tell a slow step from a stuck one.
   uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
 
-  // Calls task(0) to task(count - 1), which must not throw. One caller at a time.
+  // Calls task(0) to task(count - 1), which must not throw. Callers take turns.
   template <class Task>
   void run(int count, const Task& task) {
     run(count, &task, [](const void* state, int i) { (*static_cast<const Task*>(state))(i); });
+  }
+
+  // The same, for steps too small to be a task each.
+  template <class Step>
+  void run(int count, int per_task, const Step& step) {
+    run((count + per_task - 1) / per_task, [&](int task) {
+      for (int i = task * per_task; i < std::min(count, (task + 1) * per_task); i++) step(i);
+    });
   }
 
  private:
@@ -55,9 +64,12 @@ class Pool {
   void work(int thread);
   void serve(int thread);
   void stop();
+  void keep_helpers_away();
 
+  std::mutex turn_;
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
+  int callers_cpu_ = -1;
   alignas(64) std::atomic<uint64_t> job_{0};
   const void* state_ = nullptr;
   Call call_ = nullptr;

@@ -131,10 +131,10 @@ int sample(const float* logits, int vocabulary, const Draw& draw, Candidates& ca
     keep_best(scores, padded, 1, -kInfinity, candidates);
     return candidates.empty() ? kNoToken : candidates[0].id;
   }
-  const float peak = maximum(scores, padded), sharpness = float(1 / draw.temperature);
+  const float peak = maximum(scores, padded), inverse_temperature = float(1 / draw.temperature);
   if (peak == -kInfinity) return kNoToken;
   for (int i = 0; i < padded; i += kLanes) {
-    store(scores + i, exp((load(scores + i) - peak) * sharpness));
+    store(scores + i, exp((load(scores + i) - peak) * inverse_temperature));
   }
   // The best weight is 1, so min_p is a bound on the weight itself.
   const float floor = std::nextafter(float(draw.min_p), 0.0f);

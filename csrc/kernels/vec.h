@@ -36,9 +36,11 @@ using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 using Octets = uint8_t __attribute__((vector_size(kLanes)));
+using ByteTable = uint8_t __attribute__((vector_size(16)));
 
 enum class Float16 : uint16_t {};
 enum class BFloat16 : uint16_t {};
+enum class Float8 : uint8_t {};  // e4m3
 
 template <class V>
 STANCHION_INLINE V load_as(const void* from) {
@@ -132,16 +134,36 @@ STANCHION_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
 STANCHION_INLINE Vec load(const Float16* from) { return from_float16(load_as<Halves>(from)); }
 STANCHION_INLINE Vec load(const BFloat16* from) { return Vec(widen(load_as<Halves>(from)) << 16); }
 
+// A 256th of each e4m3 value, which is what its bits give as a float16's. NaN reads as 480 / 256.
+STANCHION_INLINE Vec load_unscaled(const Float8* from) {
+  // Adding the sign bit to itself moves it up one place, past float16's wider exponent.
+  const Halves shifted = widen_to_halves(load_as<Octets>(from)) << 7;
+  return from_float16(shifted + (shifted & 0x4000));
+}
+STANCHION_INLINE Vec load(const Float8* from) { return load_unscaled(from) * 256.0f; }
+
 STANCHION_INLINE void store(float* to, Vec x) { store_as(to, x); }
 STANCHION_INLINE void store(Float16* to, Vec x) { store_as(to, to_float16(x)); }
 STANCHION_INLINE void store(BFloat16* to, Vec x) {
   const Words nearest_even = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
   store_as(to, __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7fc0, Halves));
 }
+// Saturates at 448.
+STANCHION_INLINE void store(Float8* to, Vec x) {
+  const Words magnitude = Words(min(splat(448.0f), Vec(Words(x) & 0x7fffffff)));
+  // Floats from 2^14 on are spaced like subnormal e4m3 values, so the addition does the rounding.
+  const Words subnormal = Words(Vec(magnitude) + 0x1p14f) - Words(splat(0x1p14f));
+  const Words normal = (magnitude - (120u << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
+  const Words bits = (Vec(magnitude) < 0x1p-6f ? subnormal : normal) | (Words(x) >> 24 & 0x80);
+  store_as(to, __builtin_convertvector(x == x ? bits : Words{} + 0x7f, Octets));
+}
 
 // Reads at most `count` values; the other lanes get `fill`.
 STANCHION_INLINE Vec load_first(const float* from, int count, float fill = 0) {
   if (count >= kLanes) [[likely]] return load(from);
+#if defined(STANCHION_AVX512)
+  return _mm512_mask_loadu_ps(splat(fill), (1 << (count > 0 ? count : 0)) - 1, from);
+#endif
   float lanes[kLanes];
   for (int i = 0; i < kLanes; i++) lanes[i] = i < count ? from[i] : fill;
   return load(lanes);
@@ -186,66 +208,118 @@ STANCHION_INLINE void transpose(Vec (&rows)[kLanes]) {
   }
 }
 
-// The exact sum, in each lane, of up to 32 products (weight - zero) * input. Each call of `add`
-// brings four unsigned weights of `Bits` bits a lane, one to a byte, and four inputs in -127..127.
-// `minus_sum` is minus the sum of all the inputs.
-template <int Bits>
-class Dot {
- public:
+// Replaces each byte, which is below 16, with that entry of the table.
+STANCHION_INLINE Words look_up(ByteTable table, Words indexes) {
 #if defined(STANCHION_AVX512)
-  void start(Ints zeros, int32_t minus_sum) {
-    total_ = _mm512_madd_epi16(__m512i(zeros), _mm512_set1_epi32(minus_sum));
-  }
-  void add(Words weights, int32_t inputs) {
-    total_ = _mm512_dpbusd_epi32(total_, __m512i(weights), _mm512_set1_epi32(inputs));
-  }
-  Ints total(Ints, int32_t) const { return Ints(total_); }
-
- private:
-  __m512i total_;
+  return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, __m128i(table)), __m512i(indexes)));
 #elif defined(STANCHION_AVX2)
-  void start(Ints, int32_t) { total_ = _mm256_setzero_si256(); }
-  void add(Words weights, int32_t inputs) {
+  return Words(_mm256_shuffle_epi8(_mm256_set_m128i(__m128i(table), __m128i(table)), __m256i(indexes)));
+#elif defined(STANCHION_NEON)
+  return Words(vqtbl1q_u8(table, uint8x16_t(indexes)));
+#else
+  ByteTable bytes = ByteTable(indexes);
+  for (int i = 0; i < 16; i++) bytes[i] = table[bytes[i]];
+  return Words(bytes);
+#endif
+}
+
+// The exact sum, in each lane, of up to 32 products. A running total starts at zero. Each call of
+// `add` brings four unsigned weights of `Bits` bits a lane, one to a byte, and four inputs in
+// -127..127. `finish` takes the inputs' sum. Dot<4> can also sum 16 with weights below 32.
+template <int Bits>
+struct Dot {
+  static constexpr int kCentre = Bits == 8 ? 128 : 0;  // makes the weights signed bytes
+
+#if defined(STANCHION_AVX512)
+  static Ints add(Ints total, Words weights, int32_t inputs) {
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(weights), "v"(Ints{} + inputs));
+    return total;
+  }
+  static Ints finish(Ints total, int32_t) { return total; }
+#elif defined(STANCHION_AVX2)
+  static Ints add(Ints total, Words weights, int32_t inputs) {
     const __m256i x = _mm256_set1_epi32(inputs);
     if constexpr (Bits == 4) {  // all 16 products of a half-lane fit in 16 bits
-      total_ = _mm256_add_epi16(total_, _mm256_maddubs_epi16(__m256i(weights), x));
+      total = Ints(_mm256_add_epi16(__m256i(total), _mm256_maddubs_epi16(__m256i(weights), x)));
     } else {  // centred, so that a pair of products cannot saturate
       const __m256i w = __m256i(weights ^ 0x80808080);
-      const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
-      total_ = _mm256_add_epi32(total_, add_pairs(pairs));
+      total += add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
     }
-    asm volatile("" : "+x"(total_));  // or the compiler gathers all the products first, and spills
+    asm volatile("" : "+x"(total));
+    return total;
   }
-  Ints total(Ints zeros, int32_t minus_sum) const {
-    const Ints centred = Bits == 4 ? zeros : (zeros - 128) & 0xffff;
-    return Ints(Bits == 4 ? add_pairs(total_) : total_) +
-           Ints(_mm256_madd_epi16(__m256i(centred), _mm256_set1_epi32(minus_sum)));
-  }
-
- private:
-  static __m256i add_pairs(__m256i x) { return _mm256_madd_epi16(x, _mm256_set1_epi16(1)); }
-  __m256i total_;
+  static Ints finish(Ints total, int32_t sum) { return Bits == 4 ? add_pairs(__m256i(total)) : total + kCentre * sum; }
+  static Ints add_pairs(__m256i x) { return Ints(_mm256_madd_epi16(x, _mm256_set1_epi16(1))); }
 #else
-  void start(Ints zeros, int32_t minus_sum) { total_ = (zeros - kCentre) * minus_sum; }
-  void add(Words weights, int32_t inputs) {
+  static Ints add(Ints total, Words weights, int32_t inputs) {
     const Words centred = weights ^ kCentre * 0x01010101u;
 #if defined(STANCHION_NEON)
-    total_ = vdotq_s32(total_, int8x16_t(centred), int8x16_t(vdupq_n_s32(inputs)));
+    total = vdotq_s32(total, int8x16_t(centred), int8x16_t(vdupq_n_s32(inputs)));
 #else
     STANCHION_UNROLL for (int shift = 24; shift >= 0; shift -= 8) {
-      total_ += (Ints(centred << shift) >> 24) * (int32_t(uint32_t(inputs) << shift) >> 24);
+      total += (Ints(centred << shift) >> 24) * (int32_t(uint32_t(inputs) << shift) >> 24);
     }
 #endif
+    return total;
   }
-  Ints total(Ints, int32_t) const { return total_; }
-
- private:
-  static constexpr int kCentre = Bits == 8 ? 128 : 0;  // makes the weights signed bytes
-  Ints total_;
+  static Ints finish(Ints total, int32_t sum) { return total + kCentre * sum; }
 #endif
 };
 
-// Asks for a line in the second-level cache. The address need not be valid.
-STANCHION_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+STANCHION_INLINE Words splat_word(const void* from) { return Words{} + load_as<uint32_t>(from); }
+
+// One of a word's two bfloat16s.
+STANCHION_INLINE Vec widen_half(Words pair, int half) { return Vec(half ? pair & 0xffff0000 : pair << 16); }
+
+// Adds the two products of each lane's signed halves. The total wraps.
+//
+// Volatile assembly keeps these in order. Left alone, GCC gathers a loop's operands first, and spills.
+STANCHION_INLINE Ints dot_pairs(Words a, Words b, Ints total) {
+#if defined(STANCHION_AVX512)
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+#elif defined(STANCHION_AVX2)
+  total = Ints(_mm256_add_epi32(__m256i(total), _mm256_madd_epi16(__m256i(a), __m256i(b))));
+  asm volatile("" : "+x"(total));
+#elif defined(STANCHION_NEON)
+  const auto upper = [](Words x) { return vshrn_n_s32(int32x4_t(x), 16); };
+  const int32x4_t lower = vmlal_s16(total, vmovn_s32(int32x4_t(a)), vmovn_s32(int32x4_t(b)));
+  total = vmlal_s16(lower, upper(a), upper(b));
+#else
+  const Ints lower = (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16), upper = (Ints(a) >> 16) * (Ints(b) >> 16);
+  total = Ints(Words(total) + Words(lower) + Words(upper));
+#endif
+  return total;
+}
+
+// Shifts each signed half by a count of its own.
+STANCHION_INLINE Words shift_halves_down(Words x, Words counts) {
+#if defined(STANCHION_AVX512)
+  return Words(_mm512_maskz_srav_epi16(~0u, __m512i(x), __m512i(counts)));
+#else
+  using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
+  return Words(Shorts(x) >> Shorts(counts));
+#endif
+}
+
+// Writes each lane's low 16 bits to one half of a word. Another thread may be writing the other halves.
+STANCHION_INLINE void store_halves(void* words, int half, Words x, int count) {
+#if defined(STANCHION_AVX512)
+  _mm512_mask_storeu_epi16(words, 0x55555555u >> 2 * (kLanes - count) << half, __m512i(x << 16 * half));
+#else
+  for (int i = 0; i < count; i++) store_as(static_cast<uint16_t*>(words) + 2 * i + half, uint16_t(x[i]));
+#endif
+}
+
+// Asks for a line in the second-level cache, or in the first. The address need not be valid.
+template <int Level = 2>
+STANCHION_INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, 4 - Level);
+  asm volatile("");  // GCC deletes a call or a loop that does nothing but prefetch
+}
+
+template <int Level = 2, class T>
+STANCHION_INLINE void prefetch(const T* first, size_t count) {
+  for (size_t i = 0; i < count; i += 64 / sizeof(T)) prefetch<Level>(first + i);
+}
 
 }  // namespace STANCHION_ISA

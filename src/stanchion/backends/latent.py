@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from stanchion.ops.backend import WeightSource
-from stanchion.ops.formats import Slice
-from stanchion.ops.protocol import LatentAttention
+from stanchion.checkpoint.matrices import Slice
+from stanchion.checkpoint.source import WeightSource
+from stanchion.ops import LatentAttention
 from stanchion.types.errors import StartupError
 
 

@@ -1,49 +1,28 @@
-"""What the worker asks of a back end, and what it gives one to load from."""
+"""What the worker asks of a back end."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from stanchion.ops.formats import Format, Slice
-from stanchion.ops.protocol import Linear, Norm
-from stanchion.types.config import CacheShape, Device
+from stanchion.checkpoint.source import Delta, Floats, WeightSource
+from stanchion.ops import Linear
+from stanchion.types.cache import CacheShape
 from stanchion.types.step import Draw, Drawn, Span
-
-Vector = NDArray[np.float32]
-
-
-class WeightSource(Protocol):
-    """A checkpoint in the internal formats. It may hold biases that the model does not ask for."""
-
-    def format(self, linear: Linear) -> Format:
-        """The same whichever rows of its modules the linear takes."""
-
-    def slices(self, linear: Linear) -> Iterator[Slice]:
-        """Its stored rows in order, a few at a time, so that loading never holds them twice."""
-
-    def bias(self, linear: Linear) -> Vector | None:
-        """One for each stored row."""
-
-    def norm(self, norm: Norm) -> tuple[Vector, Vector | None]:
-        """The weight, and a bias to add after it."""
-
-    def vector(self, name: str) -> Vector: ...
+from stanchion.types.worker import Device
 
 
 class Backend(Protocol):
-    """Runs a model on one device: number `WorkerConfig.rank.device_index` of its kind.
+    """Runs a Program on one device: number `WorkerConfig.rank.device_index` of its kind.
 
-    The model may be one rank's share of a split one. Its linears then take only some rows of
-    their modules, though never none, and it may have no attention at all, and so no cache. The
-    ranks of a tensor group meet in `Ops.exchange`: each must run the same passes as the others,
+    It may be one rank's share of a split model. Its linears then take only some rows of their
+    modules, and it may have no cache in some groups, or none at all. The
+    ranks of a tensor group meet in `Exchange`: each must run the same passes as the others,
     warm-ups included, and none before `allocate`. Only the last stage is asked to draw.
     """
 
     device: str  # as PyTorch names it: "cpu", "cuda:1", "npu:0"
-    max_rows: int  # in one forward pass, padding included
+    max_rows: int  # in one forward pass, padding included; at least `Program.longest_joined`
     max_draws: int  # in one call of `draw`
+    cache_type: str  # of keys and values
 
     @property
     def progress(self) -> int:
@@ -55,9 +34,10 @@ class Backend(Protocol):
     def allocate(self, cache: CacheShape) -> None:
         """Also the place for warm-ups and graph capture."""
 
-    def forward(self, spans: list[Span]) -> None:
+    def forward(self, spans: list[Span], given: Floats | None = None) -> None:
         """Compute the spans' rows, in order, and write them to the cache.
 
+        `given` has a row for each of them, for the program's `Given` op.
         This and `draw` may lower the limits above and raise MemoryError, to have the step repeated.
         """
 
@@ -66,3 +46,18 @@ class Backend(Protocol):
 
         If the device `runs_ahead`, only reading the results waits for it. Another thread does that.
         """
+
+    def emit(self, rows: list[int]) -> Floats:
+        """A copy of the head's output for up to `max_draws` rows of the last forward pass."""
+
+    def streams(self, rows: list[int]) -> Floats:
+        """A copy of the body's output for any rows of the last forward pass."""
+
+    def load_adapter(self, slot: int, deltas: Mapping[Linear, Sequence[Delta]]) -> None:
+        """Replaces what the slot held. Rows of other spans keep their bits, in the head too."""
+
+    def read_pages(self, group: int, pages: Sequence[int]) -> list[bytes]:
+        """Each page of the group, with every cache's part of it."""
+
+    def write_pages(self, group: int, pages: Sequence[int], contents: Sequence[bytes]) -> None:
+        """Takes what `read_pages` gave."""

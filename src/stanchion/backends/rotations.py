@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stanchion.ops.protocol import DualChunk, Rope
+from stanchion.ops import DualChunk, Rope, ScoreScale
 
 BLOCK = 8192  # positions at a time, which bounds the float64 temporaries
 
@@ -23,7 +23,9 @@ def rotated_positions(dual_chunk: DualChunk | None, max_length: int) -> int:
     return max_length if dual_chunk is None else dual_chunk.farthest + 1
 
 
-def score_scales(scale: float, dual_chunk: DualChunk | None, positions: int) -> NDArray[np.float32]:
+def score_scales(
+    scale: ScoreScale, dual_chunk: DualChunk | None, positions: int
+) -> NDArray[np.float32]:
     """What multiplies the scores of the query at each position.
 
     It follows the query's own position, not the prompt's length, so that a cache entry depends
@@ -32,4 +34,5 @@ def score_scales(scale: float, dual_chunk: DualChunk | None, positions: int) -> 
     stretch = np.ones(positions)
     if dual_chunk is not None and dual_chunk.trained:
         stretch += 0.1 * np.log(np.maximum(1, np.arange(1, positions + 1) / dual_chunk.trained))
-    return (scale * stretch**2).astype(np.float32)
+    growth = 1 + scale.growth * np.log1p(np.arange(positions) // scale.period)
+    return (scale.factor * stretch**2 * growth).astype(np.float32)

@@ -1,6 +1,6 @@
 import pytest
 
-from stanchion.ops.native.kernels import instruction_sets, load_kernels
+from stanchion.backends.native.kernels import instruction_sets, load_kernels
 
 
 @pytest.fixture(params=instruction_sets())

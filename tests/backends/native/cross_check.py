@@ -1,6 +1,6 @@
 """Checks every build of the kernels against the portable build's bits.
 
-    python -m tests.kernels.cross_check [BUILD ...]
+    python -m tests.backends.native.cross_check [BUILD ...]
 
 The x86-64 builds run under AddressSanitizer and UndefinedBehaviorSanitizer. The aarch64 builds
 need Debian's g++-aarch64-linux-gnu and qemu-user.
@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
-SOURCES = HERE.parents[1] / "csrc"
+SOURCES = HERE.parents[2] / "csrc/kernels"
 SANITISED = "c++ -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 ARM, EMULATOR = "aarch64-linux-gnu-g++ -O3 -static", "qemu-aarch64 -cpu max"
 AVX512 = " ".join(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))
@@ -29,7 +29,7 @@ BUILDS = {
 
 def digests(build):
     isa, compiler, runner = BUILDS[build]
-    kernels = [path for path in SOURCES.glob("*.cpp") if '"binding.h"' not in path.read_text()]
+    kernels = sorted(SOURCES.glob("*.cpp"))
     flags = f"-std=c++20 -ffp-contract=off -pthread -DSTANCHION_ISA={isa} -DSTANCHION_{isa.upper()}"
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / "digest"

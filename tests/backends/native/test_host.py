@@ -1,6 +1,6 @@
 import os
 
-from stanchion.ops.host import available_cores, available_memory
+from stanchion.backends.host import available_cores, available_memory
 
 GIB = 2**30
 

@@ -1,8 +1,10 @@
 """Picks the build of the kernels for this processor."""
 
+import functools
 import importlib
 import os
 from types import ModuleType
+from typing import Any
 
 from stanchion.types.errors import StartupError
 
@@ -25,5 +27,11 @@ def load_kernels() -> ModuleType:
     return _import(chosen_instruction_set())
 
 
+@functools.cache
+def thread_pool(kernels: ModuleType, threads: int) -> Any:
+    """A worker's back ends share one, or each one's idle threads would spin against the next's."""
+    return kernels.Pool(threads)
+
+
 def _import(name: str) -> ModuleType:
-    return importlib.import_module(f"stanchion.ops.native._{name}")
+    return importlib.import_module(f"stanchion.backends.native._{name}")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 HUGE_PAGE = 2 << 20
 CACHE_LINE = 64
+MADV_POPULATE_WRITE = 23  # since Linux 5.14; Python does not name it
 
 
 class Arena:
@@ -17,6 +18,7 @@ class Arena:
 
     def __init__(self) -> None:
         self.allocated = 0
+        self._regions: dict[range, mmap.mmap] = {}  # by their addresses
         self._map(self.CHUNK)
 
     def take(self, size: int) -> NDArray[np.uint8]:
@@ -30,21 +32,23 @@ class Arena:
     def floats(self, *shape: int) -> NDArray[np.float32]:
         return self.take(4 * int(np.prod(shape))).view(np.float32).reshape(shape)
 
-    def give_back(self, size: int) -> None:
-        """The last `size` bytes of the block that was handed out last."""
-        self._used -= size
-        self.allocated -= size
-        self._chunk[self._used :][:size] = 0
-        if (start := self._next_multiple(HUGE_PAGE)) < self._used + size:
-            self._region.madvise(mmap.MADV_DONTNEED, start)  # the next block may not fit here
+    def touch(self, block: NDArray[np.uint8]) -> None:
+        """Has the system provide this memory now. Its contents stay as they are."""
+        for addresses, region in self._regions.items():
+            if block.ctypes.data in addresses:
+                page, offset = divmod(block.ctypes.data - addresses.start, mmap.PAGESIZE)
+                with contextlib.suppress(OSError):  # not every system can
+                    region.madvise(MADV_POPULATE_WRITE, page * mmap.PAGESIZE, offset + block.size)
 
     def _next_multiple(self, alignment: int) -> int:
         """The first free offset whose address is one."""
         return self._used + -(int(self._chunk.ctypes.data) + self._used) % alignment
 
     def _map(self, size: int) -> None:
-        self._region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        region = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-            self._region.madvise(mmap.MADV_HUGEPAGE)
-        self._chunk, self._used = np.frombuffer(self._region, np.uint8), 0
+            region.madvise(mmap.MADV_HUGEPAGE)
+        self._chunk, self._used = np.frombuffer(region, np.uint8), 0
+        start = self._chunk.ctypes.data
+        self._regions[range(start, start + len(self._chunk))] = region
         self._used = self._next_multiple(HUGE_PAGE)

@@ -1,0 +1,256 @@
+// The inner loops of the matmul: some rows of inputs times one panel of weights, or a few.
+//
+// Each kind rearranges a tile's inputs once, with `pack`, and then multiplies it by every panel.
+// An output is one chain in input order, so the tile's height cannot change it.
+#pragma once
+
+#include <array>
+
+#include "matrix.h"
+
+namespace STANCHION_ISA {
+
+// Zen 3 reads several streams faster than one. Zen 5, which has the wider vectors, does not.
+constexpr int kMostAbreast = kLanes >= 16 ? 1 : 4;
+// Of packed inputs, which may have left the second-level cache.
+constexpr size_t kInputsAheadBytes = 3072;
+
+// Panels to read at once, if a product has only so many rows. Their totals fit the registers.
+constexpr int float_panels_abreast(int rows) { return std::min(kMostAbreast, rows > 3 ? 1 : rows == 1 ? 4 : 2); }
+
+// Panels that are read side by side, and what to fetch meanwhile: from `ahead` bytes past the start
+// of each, `stride` more bytes for each 32 inputs.
+struct Panels {
+  const uint8_t* starts[kMostAbreast];
+  ptrdiff_t ahead;
+  size_t stride;
+  uint8_t* copy = nullptr;  // where to leave a squeezed panel's plain octets, if anywhere
+
+  // make(start) for each of the first `Count`.
+  template <int Count, class Make>
+  STANCHION_INLINE auto each(Make make) const {
+    return [&]<int... Index>(std::integer_sequence<int, Index...>) {
+      return std::array{make(starts[Index])...};
+    }(std::make_integer_sequence<int, Count>{});
+  }
+
+  template <Format F, int Count>
+  STANCHION_INLINE auto groups(size_t offset) const {
+    return each<Count>([=](const uint8_t* start) { return Group<F>(start + offset); });
+  }
+};
+
+// Totals that grow once a block must stay in memory, or the inner loop has too few registers.
+STANCHION_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
+
+// Float inputs, in blocks of 16 a row so that one pointer reaches all the tile's rows.
+template <Format F>
+struct FloatTile {
+  // Two totals a row, and four registers left for weights and inputs.
+  static constexpr int kRows = kRegisters == 32 ? 12 : 6;
+  static constexpr int kBlock = 16;
+
+  static constexpr int abreast(int rows) { return is_float(F) ? float_panels_abreast(rows) : 1; }
+
+  static size_t floats_per_row(int inputs) { return round_up(inputs, kBlock); }
+
+  static void pack(const float* x, const Matrix& matrix, int row, int height, float* tile) {
+    const int inputs = matrix.inputs;
+    for (int k = 0; k < round_up(inputs, kBlock); k += kLanes) {
+      float* to = tile + (k / kBlock * height + row) * kBlock + k % kBlock;
+      store(to, load_first(x + k, inputs - k));
+    }
+  }
+
+  // `out` takes the first panel's rows, then the next one's.
+  template <int Rows, int Count = 1>
+  static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, Panels panels, Vec (*out)[2]) {
+    Vec left[Count * Rows] = {}, right[Count * Rows] = {};
+    const size_t step = (panels.stride + 31) / 32;
+    size_t offset = 0;
+    for (int base = 0; base < matrix.inputs; base += matrix.group, offset += matrix.group_bytes()) {
+      const auto groups = panels.groups<F, Count>(offset);
+      const size_t size = std::min(matrix.group, matrix.inputs - base);
+      for (size_t block = 0; block < size; block += kBlock, x += (Rows - 1) * kBlock) {
+        const size_t end = std::min(block + kBlock, size);
+        prefetch(x + kInputsAheadBytes / sizeof *x, Rows * kBlock);
+        _Pragma("GCC unroll 1") for (size_t k = block; k < end; k++, x++, panels.ahead += step) {
+          STANCHION_UNROLL for (int p = 0; p < Count; p++) {
+            prefetch(panels.starts[p] + panels.ahead);
+            if (input_bytes(F) > 64) prefetch(panels.starts[p] + panels.ahead + 64);
+            const Vec left_weights = groups[p].decode(k, 0), right_weights = groups[p].decode(k, 1);
+            STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
+              const Vec input = splat(x[row * kBlock]);
+              left[p * Rows + row] = fma(input, left_weights, left[p * Rows + row]);
+              right[p * Rows + row] = fma(input, right_weights, right[p * Rows + row]);
+            }
+          }
+        }
+      }
+    }
+    STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) out[i][0] = left[i], out[i][1] = right[i];
+  }
+};
+
+// Inputs rounded to 16 bits. A block has each row's levels, and the scales follow the last block.
+template <bool IsSqueezed>
+struct Int16Tile {
+  static constexpr int kRows = FloatTile<Format::float32>::kRows;
+  static constexpr int kWords = kInt16Block / 2;
+
+  static constexpr int abreast(int rows) { return IsSqueezed ? 1 : float_panels_abreast(rows); }
+
+  static size_t floats_per_row(int inputs) {
+    const int blocks = ceil_div(inputs, kInt16Block);
+    return blocks * kWords + round_up(blocks, kLogicalLanes);
+  }
+
+  static void pack(const float* x, const Matrix& matrix, int row, int height, float* tile) {
+    const int inputs = matrix.inputs;
+    float* scales = tile + ceil_div(inputs, kInt16Block) * height * kWords;
+    for (int base = 0, at = row; base < inputs; base += kInt16Block, at += height) {
+      scales[at] = round_activations(x + base, std::min(kInt16Block, inputs - base), tile + at * kWords);
+    }
+  }
+
+  template <int Rows, int Count = 1>
+  static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, Panels panels, Vec (*out)[2]) {
+    const float* scales = x + ceil_div(matrix.inputs, kInt16Block) * Rows * kWords;
+    const size_t step = (panels.stride + 3) / 4;
+    size_t offset = kInt16HeaderBytes;
+    STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) out[i][0] = out[i][1] = Vec{};
+    for (int rest = matrix.inputs; rest > 0; rest -= kInt16Block, x += Rows * kWords, scales += Rows) {
+      Ints left[Count * Rows] = {}, right[Count * Rows] = {};
+      const float *words = x, *end = x + ceil_div(std::min(rest, kInt16Block), 2), *later = x + Rows * kWords;
+      _Pragma("GCC unroll 1") for (; words < end; words += kOctet / 2, later += Rows * kOctet / 2) {
+        STANCHION_UNROLL for (int line = 0; line < Rows / 4; line++) prefetch<1>(later + 16 * line);
+        STANCHION_UNROLL for (int p = 0; p < Count; p++) {
+          for (size_t line = 0; line < step; line += 64) prefetch(panels.starts[p] + panels.ahead + line);
+          STANCHION_UNROLL for (int pair = 0; pair < kOctet / 2; pair++) {
+            const uint8_t* octet = panels.starts[p] + offset;
+            const Words left_weights = read_pair<IsSqueezed>(octet, pair, 0), right_weights = read_pair<IsSqueezed>(octet, pair, 1);
+            if (IsSqueezed && panels.copy) {
+              store_as(panels.copy, left_weights), store_as(panels.copy + sizeof(Words), right_weights);
+              panels.copy += 2 * sizeof(Words);
+            }
+            STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
+              const Words input = splat_word(words + row * kWords + pair);
+              left[p * Rows + row] = dot_pairs(input, left_weights, left[p * Rows + row]);
+              right[p * Rows + row] = dot_pairs(input, right_weights, right[p * Rows + row]);
+            }
+          }
+        }
+        offset += octet_bytes(IsSqueezed), panels.ahead += step;
+      }
+      forget_memory();
+      STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) {
+        out[i][0] = fma(to_float(left[i]), splat(scales[i % Rows]), out[i][0]);
+        out[i][1] = fma(to_float(right[i]), splat(scales[i % Rows]), out[i][1]);
+      }
+    }
+    forget_memory();
+    STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) {
+      const uint8_t* header = panels.starts[i / Rows];
+      out[i][0] *= load_as<Vec>(header), out[i][1] *= load_as<Vec>(header + sizeof(Vec));
+    }
+  }
+};
+
+// Inputs rounded to 8 bits, with a scale for each block. A block's products are summed exactly, and
+// the weights' zero and scale come in once for each group.
+template <Format F>
+struct IntegerTile {
+  static constexpr int kRows = kRegisters == 32 ? 6 : 3;
+  static constexpr int kBlock = block_of(F);
+
+  static constexpr int abreast(int rows) { return rows == 1 ? kMostAbreast : 1; }
+
+  struct __attribute__((may_alias)) Block {
+    int8_t levels[kBlock];
+    float scale;
+    int32_t sum;
+    float minus_group_sum;  // in the first block of a group: of its rounded inputs
+  };
+
+  static size_t floats_per_row(int inputs) {
+    return ceil_div(inputs, kBlock) * sizeof(Block) / sizeof(float);
+  }
+
+  static void pack(const float* x, const Matrix& matrix, int row, int height, float* tile) {
+    const int inputs = matrix.inputs;
+    Block* block = reinterpret_cast<Block*>(tile) + row;
+    for (int base = 0; base < inputs; base += matrix.group) {
+      Block& first = *block;
+      float minus_sum = 0;
+      for (int k = base; k < std::min(inputs, base + matrix.group); k += kBlock, block += height) {
+        round_block(x + k, inputs - k, *block);
+        minus_sum -= block->scale * float(block->sum);
+      }
+      first.minus_group_sum = minus_sum;
+    }
+  }
+
+  static STANCHION_INLINE void round_block(const float* x, int count, Block& block) {
+    alignas(64) float values[kBlock];
+    STANCHION_UNROLL for (int i = 0; i < kBlock; i += kLanes) store(values + i, load_first(x + i, count - i));
+    const float peak = magnitude_of(values, kBlock), inverse = peak > kTiny ? 127 / peak : 0;
+    Ints total{};
+    STANCHION_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      const Ints levels = Ints(levels_of(load(values + i), inverse) << 24) >> 24;
+      store_as(block.levels + i, __builtin_convertvector(levels, Octets));
+      total += levels;
+    }
+    block.scale = peak / 127;
+    block.sum = fold(total, [](auto a, auto b) { return a + b; });
+  }
+
+  template <int Rows, int Count = 1>
+  static STANCHION_KERNEL void multiply(const float* tile, const Matrix& matrix, Panels panels, Vec (*out)[2]) {
+    const Block* x = reinterpret_cast<const Block*>(tile);
+    const size_t step = panels.stride * kBlock / 32, group_bytes = matrix.group_bytes();
+    const int inputs = matrix.inputs, group = matrix.group;
+    size_t offset = 0;
+    STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) out[i][0] = out[i][1] = Vec{};
+    for (int base = 0; base < inputs; base += group, offset += group_bytes) {
+      auto groups = panels.groups<F, Count>(offset);
+      Vec sums[Count * Rows][2];
+      STANCHION_UNROLL for (int i = 0; i < 2 * Count * Rows; i++) {
+        sums[i / 2][i % 2] = to_float(groups[i / 2 / Rows].zeros[i % 2]) * x[i / 2 % Rows].minus_group_sum;
+      }
+      if (Rows > 3) forget_memory();
+      for (int left = std::min(group, inputs - base); left > 0; left -= kBlock, x += Rows, panels.ahead += step) {
+        STANCHION_UNROLL for (int p = 0; p < Count; p++) {
+          for (size_t line = 0; line < step; line += 64) prefetch(panels.starts[p] + panels.ahead + line);
+          add_block<Rows>(x, groups[p], sums + p * Rows);
+          groups[p].weights += kBlock * input_bytes(F);
+        }
+        STANCHION_UNROLL for (size_t line = 0; Rows > 3 && line < Rows * sizeof(Block); line += 64) {
+          prefetch<1>(reinterpret_cast<const uint8_t*>(x + 4 * Rows) + line);
+        }
+      }
+      if (Rows > 3) forget_memory();
+      groups = panels.groups<F, Count>(offset);  // read again, for the same reason
+      STANCHION_UNROLL for (int i = 0; i < 2 * Count * Rows; i++) {
+        out[i / 2][i % 2] = fma(sums[i / 2][i % 2], groups[i / 2 / Rows].scales[i % 2], out[i / 2][i % 2]);
+      }
+    }
+  }
+
+  template <int Rows>
+  static STANCHION_INLINE void add_block(const Block* x, const Group<F>& group, Vec (*sums)[2]) {
+    using Sum = Dot<bits_of(F)>;
+    Ints dots[2 * Rows] = {};
+    STANCHION_UNROLL for (int k = 0; k < kBlock; k += 4) {
+      const Words weights[2] = {group.quad(k, 0), group.quad(k, 1)};
+      STANCHION_UNROLL for (int i = 0; i < 2 * Rows; i++) {
+        dots[i] = Sum::add(dots[i], weights[i % 2], load_as<int32_t>(x[i / 2].levels + k));
+      }
+    }
+    STANCHION_UNROLL for (int i = 0; i < 2 * Rows; i++) {
+      const Block& block = x[i / 2];
+      sums[i / 2][i % 2] = fma(to_float(Sum::finish(dots[i], block.sum)), splat(block.scale), sums[i / 2][i % 2]);
+    }
+  }
+};
+
+}  // namespace STANCHION_ISA
