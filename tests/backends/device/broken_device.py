@@ -3,12 +3,12 @@
 import sys
 
 POISON = [300] * 5
-COMMAND = (sys.executable, "-m", "tests.accelerators.broken_device")
+COMMAND = (sys.executable, "-m", "tests.backends.device.broken_device")
 
 if __name__ == "__main__" and sys.argv[1] == "worker":
     import torch
 
-    from stanchion.ops.torch.kernels import TorchKernels
+    from stanchion.backends.torch.kernels import TorchKernels
     from stanchion.worker import service
 
     def fault(*arguments):
@@ -24,4 +24,4 @@ elif __name__ == "__main__":
     from stanchion.cli import main, serve
     from stanchion.cluster.process import WorkerProcess
 
-    sys.exit(main.run(lambda: serve.main(sys.argv[2:], WorkerProcess((*COMMAND, "worker")))))
+    sys.exit(main.run(lambda: serve.main(sys.argv[2:], [WorkerProcess((*COMMAND, "worker"))])))

@@ -1,5 +1,7 @@
 """Runs the back ends on PyTorch tensors on the CPU."""
 
+import re
+import threading
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
@@ -7,19 +9,31 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
 
+from stanchion.backends.device import backend as tensor_backend
+from stanchion.backends.device.accelerator import Accelerator
+from stanchion.backends.device.layers import FP8
+from stanchion.checkpoint.identity import identify
+from stanchion.core.config import SchedulerConfig
 from stanchion.core.scheduler import Scheduler
-from stanchion.ops.tensors import backend as tensor_backend
-from stanchion.ops.tensors.accelerator import Accelerator
-from stanchion.types.config import CacheShape, SchedulerConfig, WorkerConfig
+from stanchion.types.cache import CacheShape
+from stanchion.types.worker import WorkerConfig
 from stanchion.worker.runner import Runner
 from tests.support.offline import MAX_LENGTH, Offline
 from tests.support.ranks import ThreadRanks
+from tests.support.server import ROOT
 from tests.support.tiny import VOCAB_SIZE
 
 on_both = pytest.mark.parametrize("backend", ["torch", "triton"])
 CPU = torch.device("cpu")
+# Every Triton kernel that the source launches, so that a new one cannot escape the sweeps.
+KERNELS = {
+    name
+    for path in (ROOT / "src/stanchion/backends/triton").glob("*.py")
+    for name in re.findall(r"^ +(_\w+)\[", path.read_text(), re.MULTILINE)
+}
 
 
 class OnTensors(Offline):
@@ -36,44 +50,64 @@ class OnTensors(Offline):
         grid=None,
         **steps,
     ):
-        settings = {"dtype": "float32", "threads": 1, "device": "cpu"}
-        config = WorkerConfig(str(folder), backend=backend, **settings | (worker or {}))
-        cache = CacheShape(tokens // 8, 8, min(tokens, MAX_LENGTH))
+        settings = {"dtype": "float32", "threads": 1, "device": "cpu", "block_size": 8}
+        config = WorkerConfig(identify(folder), backend=backend, **settings | (worker or {}))
         with ExitStack() as patches:
             if not self_check:
                 patches.enter_context(mock.patch.object(tensor_backend, "check_bits"))
             if runtime is not None:
                 device = Accelerator(CPU, runtime, config.memory_share)
-                opener = "stanchion.ops.tensors.accelerator.open_accelerator"
+                opener = "stanchion.backends.device.accelerator.open_accelerator"
                 patches.enter_context(mock.patch(opener, return_value=device))
             self.runner = ThreadRanks(config, grid) if grid else Runner(config)
             self.device = self.runner.load()
+            groups = self.device.cache_groups
+            pages = tuple(group.pages_for(tokens) for group in groups)
+            cache = CacheShape(groups, pages, min(tokens, MAX_LENGTH))
             self.runner.allocate(cache)
-        self.backend = (self.runner.runners[0] if grid else self.runner)._backend
-        for layer in self.backend.layers:
-            layer.keys.fill_(torch.nan)
-            layer.values.fill_(torch.nan)
+        self._runners = self.runner.runners if grid else [self.runner]
+        backends = [runner._backend for runner in self._runners]
+        self.backend = backends[0]
+        self.caches = [cache for own in backends for cache in own.passes.layers.caches.values()]
+        self.spoil_cache()
         defaults = {"max_sequences": 64, "step_tokens": 4096, "balance_rows": 200}
+        defaults |= {"adapter_slots": config.adapter_slots, "offloads": config.stores is not None}
         self.scheduler = Scheduler(
             SchedulerConfig(cache=cache, vocab_size=VOCAB_SIZE, **(defaults | steps))
         )
         self.stats = self.scheduler.stats
 
+    def spoil_cache(self):
+        for memory in self.caches:
+            memory.fill_(0x7F if memory.dtype == FP8 else torch.nan)
+
+
+def one_launch_at_a_time():
+    """For ranks that are threads. Triton's interpreter keeps its state in globals."""
+    lock, launch = threading.Lock(), InterpretedFunction.run
+
+    def locked(*arguments, **named):
+        with lock:
+            return launch(*arguments, **named)
+
+    return mock.patch.object(InterpretedFunction, "run", locked)
+
 
 class StandInRuntime:
-    """Takes the place of torch.cuda, for tensors that are on the CPU.
+    """Takes the place of torch.cuda or torch.npu, for tensors that are on the CPU.
 
     As on a GPU, a replay repeats the recorded PyTorch operations and Triton launches,
     on the very same tensors and numbers. No other Python runs again.
     """
 
-    def __init__(self, free=15 << 30, total=16 << 30):
+    def __init__(self, free=15 << 30, total=16 << 30, graph_class="CUDAGraph"):
         self.free, self.total = free, total
         self.fault = None
         self.graphs = []
         self.set_device = self.empty_cache = lambda *device: None
         self.get_device_name = lambda device: "a stand-in"
         self.graph_pool_handle = lambda: (0, 1)
+        setattr(self, graph_class, self._new_graph)
         self.Event = torch.cpu.Event
 
     def mem_get_info(self, device):
@@ -83,7 +117,7 @@ class StandInRuntime:
         if self.fault:
             raise self.fault
 
-    def CUDAGraph(self):
+    def _new_graph(self):
         self.graphs.append(Recording())
         return self.graphs[-1]
 
@@ -104,7 +138,6 @@ class Recording(TorchDispatchMode):
         self.calls, self.replays = [], 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), named=None):
-        assert operation != torch.ops.aten._local_scalar_dense.default, "a capture read a value"
         call = partial(operation, *arguments, **named or {})
         result = call()
         if operation._schema.is_mutable:
@@ -112,7 +145,8 @@ class Recording(TorchDispatchMode):
         elif "empty" in operation.__name__ and result.is_floating_point():
             self.calls.append(lambda: result.fill_(torch.nan))
         elif not operation.is_view:
-            self.calls.append(lambda: result.copy_(call()))
+            assert all(isinstance(x, torch.Tensor) for x in tree_leaves(result)), "a value was read"
+            self.calls.append(lambda: tree_map(torch.Tensor.copy_, result, call()))
         return result
 
     def replay(self):

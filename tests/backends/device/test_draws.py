@@ -7,12 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from stanchion.ops.native.kernels import load_kernels
-from stanchion.ops.tensors.accelerator import Processor
-from stanchion.ops.tensors.sampling import draw_tokens, read_results
-from stanchion.ops.triton import sampling
-from stanchion.types.step import NO_TOKEN, NOT_FINITE, SAMPLE, Drawn
-from tests.kernels.test_sampling import make_draw
+from stanchion.backends.device.accelerator import Processor
+from stanchion.backends.device.sampling import draw_tokens, read_results
+from stanchion.backends.native.kernels import load_kernels
+from stanchion.backends.triton import sampling
+from stanchion.backends.triton.kernels import TritonKernels
+from stanchion.types.step import LAST_SAMPLED, NO_TOKEN, NOT_FINITE, SAMPLE, Drawn, Span
+from tests.backends.device.support import OnTensors, on_both
+from tests.backends.native.test_sampling import make_draw
+from tests.support.tiny import token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
 
@@ -56,6 +59,38 @@ def test_every_setting_gives_the_native_token_rank_and_logprobs(kernels, monkeyp
         logprobs = pytest.approx([right.logprob, *right.top_logprobs], abs=1e-5)
         assert [got.logprob, *got.top_logprobs] == logprobs
     assert sum(drawn.rank > 3 for drawn in wanted) > 40
+
+
+@pytest.mark.parametrize("cut, least", [({"top_p": 0.9}, 3), ({"top_k": 50}, 2)])
+def test_a_cut_takes_a_few_passes_over_the_vocabulary(monkeypatch, cut, least):
+    passes, kernels = [], TritonKernels(torch.device("cpu"), torch.float32)
+    for name in ("_measure", "_race"):
+        counted = getattr(sampling, name)
+        monkeypatch.setattr(sampling, name, lambda *x, own=counted: (passes.append(1), own(*x))[1])
+    draws = [make_draw(seed=seed, temperature=1, **cut) for seed in range(10)]
+    draw_rows(kernels, 3 * np.random.default_rng(0).normal(size=(10, 12000)), draws)
+    assert least < len(passes) / len(draws) < least + 0.5
+
+
+@on_both
+def test_a_recalled_history_is_the_one_that_was_sent_with_the_row_added(tiny, backend):
+    name, backend, ids = backend, OnTensors(tiny, backend).backend, token_ids(30)
+    settings = {"repetition_penalty": 0.1, "frequency_penalty": -1, "prompt_length": 12}
+
+    def tokens(start, end, history):
+        """Of a sequence that penalises, among others that do and do not."""
+        backend.forward([Span(0, [7], [[0]], 1), Span(start, ids[start:end], [[4, 2, 9, 1]], 1)])
+        draws = [make_draw(history=[7], position=1, **settings), make_draw()]
+        draws.insert(1, make_draw(history=history, position=end, **settings))
+        return [row.token for row in backend.draw([0, end - start, 0], draws)]
+
+    tokens(0, 13, [])
+    backend.passes._histories.zero_()  # as for pages that were restored
+    tokens(13, 14, ids[:14])
+    later = range(14, 30 if name == "torch" else 18)  # the interpreter is slow
+    recalled = [tokens(at, at + 1, [LAST_SAMPLED]) for at in later]
+    assert recalled == [tokens(at, at + 1, ids[: at + 1]) for at in later]
+    assert recalled != [tokens(at, at + 1, ids[13:14]) for at in later]
 
 
 EXTREMES = [

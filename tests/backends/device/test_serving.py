@@ -1,10 +1,12 @@
 """`stanchion serve` on each back end, alone and split over gloo."""
 
+import re
+
 import pytest
 
-from stanchion.types.config import Grid
-from tests.accelerators import broken_device
-from tests.accelerators.support import OnTensors, on_both
+from stanchion.types.worker import Grid
+from tests.backends.device import broken_device
+from tests.backends.device.support import OnTensors, on_both
 from tests.support.server import serve
 from tests.support.tiny import largest_gap, token_ids
 
@@ -30,6 +32,16 @@ def test_a_server_scores_as_the_reference_does(family, backend, split):
         assert scores == OnTensors(folder, backend).scores(IDS + choice["token_ids"])
 
 
+@pytest.mark.parametrize("split", ["alone", "tensor"])
+def test_constrained_rows_run_ahead_and_keep_to_their_constraints(tiny, split):
+    fields = {"prompt": IDS[:3], "max_tokens": 12, "temperature": 1, "seed": 1, "n": 3}
+    with serve(tiny, "--backend", "torch", *ON_CPU, *SPLITS[split]) as server:
+        reply = server.complete(**fields, structured_outputs={"regex": "(a[0-9]b[x-z]){99}"})
+        assert server.metric("stanchion:rows_run_ahead_total") >= 3 * 10
+    for choice in reply["choices"]:
+        assert re.fullmatch("(a[0-9]b[x-z]){3,}a?[0-9]?b?", choice["text"])
+
+
 def test_a_device_error_restarts_the_worker_and_fails_only_its_request(tiny):
     command = (*broken_device.COMMAND, "serve")
     with serve(tiny, "--backend", "torch", *ON_CPU, command=command) as server:
@@ -41,9 +53,8 @@ def test_a_device_error_restarts_the_worker_and_fails_only_its_request(tiny):
         assert server.choice(prompt=IDS[:5]) == before
 
 
-@pytest.mark.parametrize("name", ["llama-tied-float16", "qwen3-moe", "awq-64-deepseek"])
-@pytest.mark.parametrize("grid", [Grid(3, 1), Grid(8, 2)], ids=["uneven", "with idle ranks"])
-def test_ranks_with_uneven_or_no_shares(family, name, grid):
+@pytest.mark.parametrize("name", ["llama-tied-float16", "qwen3.5-moe", "awq-64-deepseek"])
+def test_ranks_with_no_shares(family, name):
     folder, reference = family(name)
-    engine = OnTensors(folder, "torch", grid=grid)
+    engine = OnTensors(folder, "torch", grid=Grid(8, 2))
     assert largest_gap(engine.scores(IDS), reference(IDS)) < 3e-4

@@ -1,17 +1,20 @@
 """A PyTorch device: its memory, copies that do not wait for it, and graph capture."""
 
+import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stanchion.ops import host
-from stanchion.types.config import WorkerConfig
+from stanchion.backends import host
 from stanchion.types.errors import StartupError
+from stanchion.types.worker import WorkerConfig
 
 ALIGNMENT = 16
 # Of a device's share, kept for graphs, collectives' buffers and the kernels' scratch.
@@ -26,7 +29,8 @@ class Accelerator:
 
     def __init__(self, device: torch.device, runtime: Any, share: float) -> None:
         self.device, self._runtime = device, runtime
-        self.can_capture = hasattr(runtime, "CUDAGraph")
+        self._new_graph: Any = getattr(runtime, "CUDAGraph", getattr(runtime, "NPUGraph", None))
+        self.can_capture = self._new_graph is not None
         self._graph_pool = None
         runtime.set_device(device)
         self.description: str = runtime.get_device_name(device)
@@ -36,13 +40,14 @@ class Accelerator:
                 f"--gpu-memory-utilization {share:g} asks for {share * total / 2**30:.1f} GiB, but "
                 f"only {free / 2**30:.1f} GiB of {device} are free; lower it"
             )
-        self._left_alone = int(free - share * total)
+        self._kept_free = int(free - share * total) + RESERVED_BYTES
 
     def cache_room(self, needed: int) -> int:
-        """Bytes that a cache may take, if `needed` more are to stay free for other things."""
+        """Bytes that a cache may take. `needed` more stay free, in this answer and later ones."""
+        self._kept_free += needed
         self._runtime.empty_cache()
         free, _ = self._runtime.mem_get_info(self.device)
-        return max(0, int(free) - self._left_alone - RESERVED_BYTES - needed)
+        return max(0, int(free) - self._kept_free)
 
     def is_broken(self) -> bool:
         """After a fault in a kernel, every call fails until the process ends."""
@@ -65,16 +70,17 @@ class Accelerator:
 
     def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
         """All in one copy."""
-        starts = np.cumsum([0, *(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in arrays)])
-        places = [slice(at, at + array.nbytes) for at, array in zip(starts, arrays, strict=False)]
-        staged = self._host_tensor((int(starts[-1]),), torch.uint8)
-        for place, array in zip(places, arrays, strict=True):
-            staged.numpy()[place] = array.ravel().view(np.uint8)
-        memory = staged.to(self.device, non_blocking=True)
-        return [
-            memory[place].view(getattr(torch, array.dtype.name)).view(array.shape)
-            for place, array in zip(places, arrays, strict=True)
-        ]
+        sizes = [size for array in arrays for size in (array.nbytes, -array.nbytes % ALIGNMENT)]
+        staged = self._host_tensor((sum(sizes),), torch.uint8)
+        on_host, starts = staged.numpy(), list(itertools.accumulate(sizes, initial=0))[::2]
+        for start, array in zip(starts, arrays, strict=False):
+            on_host[start : start + array.nbytes] = array.ravel().view(np.uint8)
+        parts = staged.to(self.device, non_blocking=True).split_with_sizes(sizes)[::2]
+        tensors = []
+        for part, array in zip(parts, arrays, strict=True):
+            tensor = part.view(_tensor_type(array.dtype))
+            tensors.append(tensor if array.ndim == 1 else tensor.view(array.shape))
+        return tensors
 
     def overwrite(self, tensor: Tensor, array: NDArray[Any]) -> None:
         staged = self._host_tensor(array.shape, tensor.dtype)
@@ -96,7 +102,7 @@ class Accelerator:
         """A function that repeats the launches of `work`. Graphs share their scratch memory."""
         work()  # compiles the kernels, which cannot happen during a capture
         self._graph_pool = self._graph_pool or self._runtime.graph_pool_handle()
-        graph = self._runtime.CUDAGraph()
+        graph = self._new_graph()
         # NCCL's watchdog thread polls events, which would spoil a capture in the default mode.
         with self._runtime.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
             work()
@@ -106,6 +112,12 @@ class Accelerator:
     def _host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """PyTorch reuses pinned memory only once the copies that were queued on it have run."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.device.type != "cpu")
+
+
+@functools.cache
+def _tensor_type(dtype: np.dtype[Any]) -> torch.dtype:
+    """numpy works a type's name out anew each time."""
+    return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
 class Processor(Accelerator):
@@ -121,6 +133,10 @@ class Processor(Accelerator):
 
     def cache_room(self, needed: int) -> int:
         return int(host.CACHE_SHARE * host.available_memory())
+
+
+# A worker's back ends, such as a tower and a draft model, have one share of a device between them.
+_in_use = WeakValueDictionary[torch.device, Accelerator]()
 
 
 def open_accelerator(config: WorkerConfig) -> Accelerator:
@@ -141,4 +157,13 @@ def open_accelerator(config: WorkerConfig) -> Accelerator:
             f"--device {kind} needs {max(index + 1, config.rank.host_ranks)} on this host, one "
             f"for each rank, but PyTorch {torch.__version__} sees {count}"
         )
-    return Accelerator(torch.device(kind, index), runtime, config.memory_share)
+    device = torch.device(kind, index)
+    accelerator = _in_use.get(device) or Accelerator(device, runtime, config.memory_share)
+    _in_use[device] = accelerator
+    is_slow = kind == "cuda" and not runtime.is_bf16_supported(including_emulation=False)
+    if is_slow and config.dtype == "bfloat16":
+        raise StartupError(
+            f"a {accelerator.description} has no bfloat16 arithmetic; use --dtype float16, "
+            "or float32 for a model that overflows it"
+        )
+    return accelerator

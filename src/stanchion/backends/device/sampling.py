@@ -1,9 +1,8 @@
-"""Draws on the device, without waiting for it: all but the pick itself, which is a kernel.
+"""Draws on the device, without waiting for it: all but the kernels that penalise and pick.
 
 Each operation here works on single elements or on integers, so no row can change another's bits.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,61 +10,70 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stanchion.ops.tensors.accelerator import Accelerator
-from stanchion.ops.tensors.batch import check_range
-from stanchion.ops.tensors.kernels import Kernels, Settings
-from stanchion.types.step import LAST_SAMPLED, SAMPLE, Draw, Drawn
+from stanchion.backends.device.accelerator import Accelerator
+from stanchion.backends.device.batch import check_range
+from stanchion.backends.device.kernels import DrawSettings, Kernels
+from stanchion.backends.device.penalties import FLOAT32, Recall, upload_penalties
+from stanchion.types.step import SAMPLE, Draw, Drawn
 
-# SplitMix64, as in csrc/sample.cpp. Token t's noise is the scramble of key + ODD * (t + 1).
+# SplitMix64, as in csrc/kernels/sample.cpp. Token t's noise is the scramble of key + ODD * (t + 1).
 ODD = 0x9E3779B97F4A7C15
 MULTIPLIERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-LARGEST_SCORE = 1e30  # any positive penalty is valid, and must leave the scores finite
-FLOAT32 = np.finfo(np.float32)
 
 
 def draw_tokens(
-    kernels: Kernels, accelerator: Accelerator, logits: Tensor, inputs: Tensor, draws: list[Draw]
+    kernels: Kernels,
+    accelerator: Accelerator,
+    logits: Tensor,
+    inputs: Tensor,
+    draws: list[Draw],
+    recall: Recall | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The tokens, and a table for `read_results`. `inputs` holds each row's own token."""
     vocab_size = logits.shape[1]
-    scores = logits
-    for adjust in (_add_biases, _penalise, _apply_masks):
-        scores = adjust(accelerator, scores, inputs, draws)
-    settings = Settings(*accelerator.upload(*_settings(draws, vocab_size)))
-    tokens, ranks, normalisers = kernels.pick(logits, scores, settings)
+    scores = _add_biases(accelerator, logits, draws)
+    if penalties := upload_penalties(accelerator, inputs, draws, vocab_size, recall):
+        scores = kernels.penalise(scores, penalties)
+    scores = _apply_masks(accelerator, scores, draws)
+    *settings, sampled = accelerator.upload(*_settings(draws, vocab_size))
+    tokens, ranks, normalisers = kernels.pick(logits, scores, DrawSettings(*settings), sampled)
     ids = tokens[:, None]
-    if top := min(vocab_size, max((draw.top_logprobs for draw in draws), default=0)):
+    if top := min(vocab_size, max([draw.top_logprobs for draw in draws], default=0)):
         ids = torch.cat([ids, _likeliest(logits, top)], 1)
     logprobs = logits.gather(1, ids.clamp(min=0).long()) - normalisers[:, None]
     bits = logprobs.clamp(min=float(FLOAT32.min)).view(torch.int32)
     return tokens, torch.cat([ranks[:, None], ids, bits], 1)
 
 
-def read_results(table: NDArray[np.int32], draws: list[Draw]) -> Iterator[Drawn]:
+def read_results(table: NDArray[np.int32], draws: list[Draw]) -> list[Drawn]:
     ids, bits = np.split(table[:, 1:], 2, axis=1)
-    rows = zip(table[:, 0].tolist(), ids.tolist(), bits.view(np.float32).tolist(), strict=True)
-    for draw, (rank, (token, *top_ids), (logprob, *top_logprobs)) in zip(draws, rows, strict=True):
-        if token < 0:
-            yield Drawn(token, 0.0, 0, [], [])
-        else:
-            top = draw.top_logprobs
-            yield Drawn(token, logprob, rank, top_ids[:top], top_logprobs[:top])
+    logprobs, is_drawn = bits.view(np.float32), ids[:, 0] >= 0
+    columns = ids[:, 0], np.where(is_drawn, logprobs[:, 0], 0), table[:, 0] * is_drawn
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    results = [Drawn(token, logprob, rank, [], []) for token, logprob, rank in rows]
+    for index, draw in enumerate(draws):
+        if (top := draw.top_logprobs) and is_drawn[index]:
+            results[index].top_ids.extend(ids[index, 1 : 1 + top].tolist())
+            results[index].top_logprobs.extend(logprobs[index, 1 : 1 + top].tolist())
+    return results
 
 
 def _settings(draws: list[Draw], vocab_size: int) -> list[NDArray[Any]]:
+    """The fields of DrawSettings, and then the rows that have a temperature."""
     samplers = [draw.sampler for draw in draws]
     targets = np.array([draw.target for draw in draws], np.int32)
     check_range("target token", targets[targets != SAMPLE], vocab_size)
-    sharpness = [0 if s.temperature == 0 or s.top_k == 1 else 1 / s.temperature for s in samplers]
+    inverses = [0 if s.temperature == 0 or s.top_k == 1 else 1 / s.temperature for s in samplers]
     seeds = np.array([s.seed for s in samplers], np.uint64)
     places = np.array([d.sampler.choice << 32 | d.position for d in draws], np.uint64)
     return [
         targets,
-        np.array(sharpness, np.float32),
+        np.array(inverses, np.float32),
         np.array([s.top_k if 0 < s.top_k < vocab_size else vocab_size for s in samplers], np.int32),
         np.array([s.top_p for s in samplers], np.float32),
         np.array([s.min_p for s in samplers], np.float32).clip(min=FLOAT32.tiny),
         _scramble(_scramble(seeds + np.uint64(ODD)) ^ places).view(np.int64),
+        np.flatnonzero(inverses),
     ]
 
 
@@ -75,8 +83,8 @@ def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ x >> np.uint64(31)
 
 
-def _add_biases(accelerator: Accelerator, scores: Tensor, _: Tensor, draws: list[Draw]) -> Tensor:
-    ids = np.frombuffer(b"".join(draw.sampler.bias_ids for draw in draws), np.int32)
+def _add_biases(accelerator: Accelerator, scores: Tensor, draws: list[Draw]) -> Tensor:
+    ids = np.frombuffer(b"".join([draw.sampler.bias_ids for draw in draws]), np.int32)
     if not len(ids):
         return scores
     check_range("biased token", ids, scores.shape[1])
@@ -86,38 +94,7 @@ def _add_biases(accelerator: Accelerator, scores: Tensor, _: Tensor, draws: list
     return scores.flatten().index_add(0, places, biases).view_as(scores)
 
 
-def _penalise(
-    accelerator: Accelerator, scores: Tensor, inputs: Tensor, draws: list[Draw]
-) -> Tensor:
-    histories = [draw.history[: 4 * draw.position] for draw in draws]
-    history = np.frombuffer(b"".join(histories), np.int32)
-    if not len(history):
-        return scores
-    check_range("penalised token", history[history != LAST_SAMPLED], scores.shape[1])
-    lengths, samplers = np.array([len(h) // 4 for h in histories]), [d.sampler for d in draws]
-    replies = lengths.cumsum() - lengths + [sampler.prompt_length for sampler in samplers]
-    penalties = [(s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s in samplers]
-    least = np.array([FLOAT32.tiny, FLOAT32.min, FLOAT32.min])
-    tokens, rows, reply_starts, table = accelerator.upload(
-        history,
-        np.arange(len(draws), dtype=np.int32).repeat(lengths),
-        replies,
-        np.array(penalties).clip(least, FLOAT32.max).astype(np.float32),
-    )
-    rows = rows.long()
-    places = rows * scores.shape[1] + torch.where(tokens == LAST_SAMPLED, inputs[rows], tokens)
-    is_generated = torch.arange(len(rows), device=rows.device) >= reply_starts[rows]
-    flat = scores.flatten()
-    counts = torch.zeros_like(flat, dtype=torch.int32).index_add_(0, places, is_generated.int())
-    seen, generated = flat[places], counts[places]
-    repetition, frequency, presence = table[rows].unbind(1)
-    seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-    seen = seen - (frequency * generated + presence * (generated > 0))
-    # A token that is in the history twice is written twice, with one value.
-    return flat.scatter(0, places, seen.clamp(-LARGEST_SCORE, LARGEST_SCORE)).view_as(scores)
-
-
-def _apply_masks(accelerator: Accelerator, scores: Tensor, _: Tensor, draws: list[Draw]) -> Tensor:
+def _apply_masks(accelerator: Accelerator, scores: Tensor, draws: list[Draw]) -> Tensor:
     if not any(draw.mask for draw in draws):
         return scores
     length = -(-scores.shape[1] // 8)

@@ -10,6 +10,7 @@ from stanchion.types.errors import StartupError
 
 # A product and a sum fuse only where the compiler happens to see both, which varies by schedule.
 UNFUSED = {"enable_fp_fusion": False}
+TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +33,30 @@ class Chip:
             raise StartupError(
                 f"--backend triton needs Ampere or later, not a {gpu.name}; use --backend torch"
             )
-        limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
+        try:
+            utilities = triton.runtime.driver.active.utils  # which it compiles now
+        except Exception as error:
+            raise StartupError(
+                "Triton cannot build its launcher, for which it needs a C compiler and Python.h "
+                f"(python3-dev); install them, or use --backend torch: {error}"
+            ) from None
+        limits = utilities.get_device_properties(device.index)
         return cls(10 * gpu.major + gpu.minor, gpu.multi_processor_count, limits["max_shared_mem"])
 
     @property
     def has_warp_groups(self) -> bool:
         """Its tensor cores read shared memory themselves, which spares the registers."""
         return self.capability == 90
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Its tensor cores keep their sums outside the registers."""
+        return self.capability // 10 == 10
+
+    @property
+    def races_on_register_operands(self) -> bool:
+        """Before 3.9, Triton refills a wgmma's left operand while the last one still reads it."""
+        return self.has_warp_groups and TRITON_VERSION < (3, 9)
 
     @property
     def has_fp8(self) -> bool:

@@ -7,22 +7,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stanchion.ops.protocol import Router
-from stanchion.ops.triton.chip import UNFUSED, blocks, padded
-from stanchion.ops.triton.matmul import Routing, tile_height
+from stanchion.backends.triton.activations import sigmoid
+from stanchion.backends.triton.chip import UNFUSED, blocks
+from stanchion.backends.triton.matmul import Routing, tile_height
+from stanchion.ops import Router
 
 ROUTE_VALUES = 512
 SORT_BLOCK = 1024
 MIX_VALUES = 1024
 
 
-def route(logits: Tensor, router: Router, bias: Tensor | None) -> Tensor:
+def route(logits: Tensor, router: Router, bias: Tensor | None, scales: Tensor | None) -> Tensor:
     rows, size = len(logits), router.experts // router.groups
     out = logits.new_empty((rows, 2 * router.chosen))
     group_block, member_block = map(triton.next_power_of_2, (router.groups, size))
     height = max(1, ROUTE_VALUES // (group_block * member_block))
     _route[(blocks(rows, height),)](
-        logits.contiguous(), bias, out, rows,
+        logits.contiguous(), bias, scales, out, rows,
         GROUPS=router.groups,
         SIZE=size,
         GROUP_TOP=router.group_top,
@@ -47,26 +48,26 @@ def sort_pairs(routes: Tensor, experts: int, dtype: torch.dtype) -> Routing:
     tiles = count // height + min(count, experts)
     unused = routes.new_full((tiles * (height + 1),), -1, dtype=torch.int32)
     pairs, tile_experts = torch.split(unused, [tiles * height, tiles])
-    bins = max(32, padded(experts + 1))
     _sort_pairs[(experts,)](
-        routes, tile_experts, pairs, count, chosen, height, bins, SORT_BLOCK, **UNFUSED
+        routes, tile_experts, pairs, count, chosen, height, SORT_BLOCK, **UNFUSED
     )
-    return Routing(tile_experts, pairs.view(tiles, height), chosen)
+    return Routing(routes, tile_experts, pairs.view(tiles, height))
 
 
-def mix(outputs: Tensor, routes: Tensor, residual: Tensor) -> Tensor:
+def mix(outputs: Tensor, routes: Tensor, residual: Tensor | None) -> Tensor:
     rows, chosen, width = outputs.shape
     out = outputs.new_empty((rows, width))
     if out.numel():
+        added = None if residual is None else residual.contiguous()
         _mix[(blocks(out.numel(), MIX_VALUES),)](
-            outputs, routes, residual.contiguous(), out, rows, chosen, width, MIX_VALUES, **UNFUSED
+            outputs, routes, added, out, rows, chosen, width, MIX_VALUES, **UNFUSED
         )
     return out
 
 
 @triton.jit(do_not_specialize=["row_count"])
 def _route(
-    logits: tl.tensor, bias: tl.tensor, out: tl.tensor, row_count: tl.tensor,
+    logits: tl.tensor, bias: tl.tensor, scales: tl.tensor, out: tl.tensor, row_count: tl.tensor,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, GROUP_TOP: tl.constexpr,
     CHOSEN_GROUPS: tl.constexpr, CHOSEN: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALISE: tl.constexpr, SCALE: tl.constexpr,
@@ -79,7 +80,7 @@ def _route(
     is_expert = (lanes // MEMBER_BLOCK < GROUPS) & (lanes % MEMBER_BLOCK < SIZE)
     x = tl.load(logits + rows * GROUPS * SIZE + experts, is_expert & (rows < row_count), 0)
     if SIGMOID:
-        scores = 1 / (1 + tl.exp(tl.minimum(-x, 88.0)))
+        scores = sigmoid(x)
     else:
         x = tl.where(is_expert, x, -float("inf"))
         scores = tl.exp(x - tl.max(x, 1)[:, None])
@@ -99,6 +100,8 @@ def _route(
 
     if NORMALISE:
         scores /= tl.sum(tl.where(is_chosen, scores, 0), 1)[:, None] + 1e-20
+    if scales is not None:
+        scores *= tl.load(scales + experts, is_expert, 0)
     places = out + rows * 2 * CHOSEN + tl.cumsum(is_chosen.to(tl.int32), 1) - 1
     tl.store(places, experts.to(tl.float32), is_chosen & (rows < row_count))
     tl.store(places + CHOSEN, scores * SCALE, is_chosen & (rows < row_count))
@@ -120,19 +123,22 @@ def _take_best(values: tl.tensor, is_open: tl.tensor, COUNT: tl.constexpr) -> tl
 @triton.jit(do_not_specialize=["count"])
 def _sort_pairs(
     routes: tl.tensor, tile_experts: tl.tensor, pairs: tl.tensor, count: tl.tensor,
-    CHOSEN: tl.constexpr, HEIGHT: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
+    CHOSEN: tl.constexpr, HEIGHT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program places one expert's pairs, after the tiles of the experts before it."""
+    """A program places one expert's pairs, after the most tiles that earlier experts could need.
+
+    That may leave some tiles unused, but its work does not grow with the number of experts.
+    """
     expert = tl.program_id(0)
-    counts = tl.full((BINS,), 0, tl.int32)
+    counts = tl.full((BLOCK,), 0, tl.int32)
+    for first in range(0, count, BLOCK):
+        others = _expert_of(routes, first + tl.arange(0, BLOCK), count, CHOSEN)
+        counts += ((others >= 0) & (others < expert)).to(tl.int32)
+    earlier = tl.sum(counts, 0)
+    end = (earlier // HEIGHT + tl.minimum(earlier, expert)) * HEIGHT
     for first in range(0, count, BLOCK):
         at = first + tl.arange(0, BLOCK)
-        counts += tl.histogram(_expert_of(routes, at, count, CHOSEN, BINS - 1), BINS)
-    tiles = tl.where(tl.arange(0, BINS) < expert, (counts + HEIGHT - 1) // HEIGHT, 0)
-    end = tl.sum(tiles, 0) * HEIGHT
-    for first in range(0, count, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        is_own = _expert_of(routes, at, count, CHOSEN, BINS - 1) == expert
+        is_own = _expert_of(routes, at, count, CHOSEN) == expert
         places = end + tl.cumsum(is_own.to(tl.int32), 0) - 1
         tl.store(pairs + places, at, is_own)
         tl.store(tile_experts + places // HEIGHT, expert, is_own & (places % HEIGHT == 0))
@@ -141,10 +147,10 @@ def _sort_pairs(
 
 @triton.jit
 def _expert_of(
-    routes: tl.tensor, pairs: tl.tensor, count: tl.tensor, CHOSEN: tl.constexpr, NONE: tl.constexpr
+    routes: tl.tensor, pairs: tl.tensor, count: tl.tensor, CHOSEN: tl.constexpr
 ) -> tl.tensor:
     places = routes + pairs // CHOSEN * 2 * CHOSEN + pairs % CHOSEN
-    return tl.load(places, pairs < count, NONE).to(tl.int32)
+    return tl.load(places, pairs < count, -1).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -158,4 +164,6 @@ def _mix(
     for slot in tl.static_range(CHOSEN):
         weight = tl.load(routes + (2 * rows + 1) * CHOSEN + slot, is_kept, 0)
         total += weight * tl.load(outputs + (rows * CHOSEN + slot) * WIDTH + at % WIDTH, is_kept, 0)
-    tl.store(out + at, total + tl.load(residual + at, is_kept, 0), is_kept)
+    if residual is not None:
+        total += tl.load(residual + at, is_kept, 0)
+    tl.store(out + at, total, is_kept)

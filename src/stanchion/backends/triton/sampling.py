@@ -1,7 +1,10 @@
-"""Picks tokens by the rules, and with the noise, of csrc/sample.cpp. One program takes one row.
+"""Picks tokens by the rules, and with the noise, of sample.cpp. One program takes one row.
 
-Nothing is sorted. A token's key is its weight and then its id, so no two are equal, and top-k and
-top-p each bisect for the least key to keep. They count in integers, whose sums have no order.
+Nothing is sorted. A token's key is its weight and then its id, so no two are equal. Top-k bisects
+for the least key to keep, first among the best of each lane, which seldom leaves any to drop. Top-p
+only checks the winner, and if that lies outside, races again among the keys above it; the noise is
+fixed, so that gives the winner of the nucleus. Both count in integers, whose sums have no order.
+`beta` is the inverse temperature.
 """
 
 # mypy: allow-untyped-decorators
@@ -11,19 +14,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stanchion.ops.tensors import sampling
-from stanchion.ops.tensors.kernels import Picks, Settings
-from stanchion.ops.triton.chip import UNFUSED, padded
+from stanchion.backends.device import sampling
+from stanchion.backends.device.kernels import DrawSettings, Picks
+from stanchion.backends.triton.chip import UNFUSED, padded
 from stanchion.types import step
 
 LARGEST_BLOCK = 4096
 SAMPLE, NOT_FINITE, NO_TOKEN = map(tl.constexpr, (step.SAMPLE, step.NOT_FINITE, step.NO_TOKEN))
 ODD, FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, (sampling.ODD, *sampling.MULTIPLIERS))
 TOP_KEY = tl.constexpr(0x3F800001 << 32)  # above that of a weight of 1, which is the largest
+FEW = tl.constexpr(6)  # surplus keys, which are quicker to drop one by one than by bisecting
 INFINITY = tl.constexpr(float("inf"))
 
 
-def pick(logits: Tensor, scores: Tensor, settings: Settings) -> Picks:
+def pick(logits: Tensor, scores: Tensor, settings: DrawSettings) -> Picks:
     rows, vocabulary = logits.shape
     types = torch.int32, torch.int32, torch.float32
     picks = Picks(*(logits.new_empty(rows, dtype=dtype) for dtype in types))
@@ -35,7 +39,7 @@ def pick(logits: Tensor, scores: Tensor, settings: Settings) -> Picks:
 @triton.jit
 def _pick(
     logits: tl.tensor, scores: tl.tensor,
-    targets: tl.tensor, sharpnesses: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
+    targets: tl.tensor, inverse_temperatures: tl.tensor, top_ks: tl.tensor, top_ps: tl.tensor,
     min_ps: tl.tensor, noise_keys: tl.tensor,
     tokens: tl.tensor, ranks: tl.tensor, normalisers: tl.tensor,
     SIZE: tl.constexpr, BLOCK: tl.constexpr,
@@ -58,23 +62,28 @@ def _pick(
 
     token = tl.load(targets + row)
     if token == SAMPLE:
-        best, sharpness = tl.max(bests, 0), tl.load(sharpnesses + row)
+        best, beta = tl.max(bests, 0), tl.load(inverse_temperatures + row)
         if best == -INFINITY:
             token = tl.full((), NO_TOKEN, tl.int32)
-        elif sharpness == 0:
+        elif beta == 0:
             token = tl.min(tl.where(bests == best, best_ids, SIZE), 0)
         else:
             # The best weight is 1, so min_p is a bound on the weight itself.
             least = tl.load(min_ps + row).to(tl.int32, bitcast=True).to(tl.int64) << 32
             top_k, top_p = tl.load(top_ks + row).to(tl.int64), tl.load(top_ps + row)
             if top_k < SIZE:
-                least = _bisect(scores, best, sharpness, least, top_k, False, SIZE, BLOCK)
+                _, keys = _weigh(scores, best, beta, best_ids, SIZE)
+                least = _bound(tl.where(bests > -INFINITY, keys, 0), least, top_k)
+                least = _bisect(scores, best, beta, least, top_k, SIZE, BLOCK)
+            noise_key = tl.load(noise_keys + row)
+            token = _race(scores, best, beta, least, noise_key, SIZE, BLOCK)
             if top_p < 1:
-                mass, _, _ = _measure(scores, best, sharpness, least, True, SIZE, BLOCK)
+                mass, _, _ = _measure(scores, best, beta, least, True, SIZE, BLOCK)
                 wanted = tl.ceil(top_p.to(tl.float64) * mass.to(tl.float64)).to(tl.int64)
-                wanted = tl.maximum(wanted, 1)
-                least = _bisect(scores, best, sharpness, least, wanted, True, SIZE, BLOCK)
-            token = _race(scores, best, sharpness, least, tl.load(noise_keys + row), SIZE, BLOCK)
+                least, mass = _outranking(scores, best, beta, token, SIZE, BLOCK)
+                while mass >= tl.maximum(wanted, 1):
+                    token = _race(scores, best, beta, least, noise_key, SIZE, BLOCK)
+                    least, mass = _outranking(scores, best, beta, token, SIZE, BLOCK)
 
     peak, own = tl.max(peaks, 0), tl.load(logits + tl.maximum(token, 0))
     totals, above = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), 0, tl.int32)
@@ -90,23 +99,23 @@ def _pick(
 
 @triton.jit
 def _weigh(
-    scores: tl.tensor, best: tl.tensor, sharpness: tl.tensor, ids: tl.tensor, SIZE: tl.constexpr
+    scores: tl.tensor, best: tl.tensor, beta: tl.tensor, ids: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Weights and keys. The bits of a float that is not negative sort as it does."""
-    weights = tl.exp((tl.load(scores + ids, ids < SIZE, -INFINITY) - best) * sharpness)
+    weights = tl.exp((tl.load(scores + ids, ids < SIZE, -INFINITY) - best) * beta)
     return weights, weights.to(tl.int32, bitcast=True).to(tl.int64) << 32 | 0x7FFFFFFF - ids
 
 
 @triton.jit
 def _measure(
-    scores: tl.tensor, best: tl.tensor, sharpness: tl.tensor, pivot: tl.tensor,
+    scores: tl.tensor, best: tl.tensor, beta: tl.tensor, pivot: tl.tensor,
     BY_MASS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The number or mass of the keys from `pivot` up, the least of them, and the next below."""
     amounts, below = tl.full((BLOCK,), 0, tl.int64), tl.full((BLOCK,), 0, tl.int64)
     above = tl.full((BLOCK,), TOP_KEY, tl.int64)
     for first in range(0, SIZE, BLOCK):
-        weights, keys = _weigh(scores, best, sharpness, first + tl.arange(0, BLOCK), SIZE)
+        weights, keys = _weigh(scores, best, beta, first + tl.arange(0, BLOCK), SIZE)
         is_above = keys >= pivot
         amounts += tl.where(is_above, (weights * 2.0**40).to(tl.int64) if BY_MASS else 1, 0)
         above = tl.where(is_above, tl.minimum(above, keys), above)
@@ -115,29 +124,53 @@ def _measure(
 
 
 @triton.jit
-def _bisect(
-    scores: tl.tensor, best: tl.tensor, sharpness: tl.tensor, low: tl.tensor, wanted: tl.tensor,
-    BY_MASS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The highest key, from `low` up, that keeps the `wanted` amount. Bounds jump to real keys."""
+def _outranking(
+    scores: tl.tensor, best: tl.tensor, beta: tl.tensor, token: tl.tensor,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The least key that is above this token's, and the mass of all those."""
+    _, key = _weigh(scores, best, beta, token, SIZE)
+    mass, _, _ = _measure(scores, best, beta, key + 1, True, SIZE, BLOCK)
+    return key + 1, mass
+
+
+@triton.jit
+def _bound(keys: tl.tensor, low: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """A key from `low` up that keeps the `wanted` number of these, if there are so many."""
     high = tl.full((), TOP_KEY, tl.int64)
     while low < high:
         pivot = (low + high + 1) >> 1
-        amount, above, below = _measure(scores, best, sharpness, pivot, BY_MASS, SIZE, BLOCK)
-        low, high = tl.where(amount >= wanted, above, low), tl.where(amount >= wanted, high, below)
+        count = tl.sum((keys >= pivot).to(tl.int32), 0)
+        low, high = tl.where(count < wanted, low, pivot), tl.where(count > wanted, high, pivot - 1)
+    return low
+
+
+@triton.jit
+def _bisect(
+    scores: tl.tensor, best: tl.tensor, beta: tl.tensor, low: tl.tensor, wanted: tl.tensor,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The highest key, from `low` up, that keeps the `wanted` number. Bounds jump to real keys."""
+    high = tl.full((), TOP_KEY, tl.int64)
+    kept, low, _ = _measure(scores, best, beta, low, False, SIZE, BLOCK)
+    while kept > wanted:
+        pivot = tl.where(kept - wanted <= FEW, low + 1, (low + high + 1) >> 1)
+        count, above, below = _measure(scores, best, beta, pivot, False, SIZE, BLOCK)
+        low, high = tl.where(count >= wanted, above, low), tl.where(count >= wanted, high, below)
+        kept = tl.where(count >= wanted, count, kept)
     return low
 
 
 @triton.jit
 def _race(
-    scores: tl.tensor, best: tl.tensor, sharpness: tl.tensor, least: tl.tensor,
+    scores: tl.tensor, best: tl.tensor, beta: tl.tensor, least: tl.tensor,
     noise_key: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Gumbel argmax, as the largest weight / E, where E = -ln(1 - u) is exponential noise."""
     leads, leaders = tl.full((BLOCK,), -1, tl.float32), tl.full((BLOCK,), 0, tl.int32)
     for first in range(0, SIZE, BLOCK):
         ids = first + tl.arange(0, BLOCK)
-        weights, keys = _weigh(scores, best, sharpness, ids, SIZE)
+        weights, keys = _weigh(scores, best, beta, ids, SIZE)
         x = noise_key.to(tl.uint64, bitcast=True) + (ids + 1).to(tl.uint64) * ODD
         x = (x ^ x >> 30) * FIRST_MULTIPLIER
         x = (x ^ x >> 27) * SECOND_MULTIPLIER

@@ -8,19 +8,20 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from stanchion.ops.tensors.weights import Matrices
-from stanchion.ops.triton.chip import Chip
+from stanchion.backends.device.weights import Matrices
+from stanchion.backends.triton.chip import Chip
+from stanchion.backends.triton.fp8 import from_e2m1, from_e4m3
 
 
 def weight_arguments(matrices: Matrices, depth: int, chip: Chip) -> dict[str, Any]:
     """What a kernel passes on to `load_weights`, to read `depth` inputs at a time."""
     format = matrices.format
-    kind = "fp8 as bytes" if format.kind == "fp8" and not chip.has_fp8 else format.kind
     return {
         "values": matrices.values,
         "scales": matrices.scales,
         "zeros": matrices.zeros,
-        "KIND": "float" if format.is_float else kind,
+        "KIND": "float" if format.is_float else format.kind,
+        "HAS_FP8": chip.has_fp8,
         "STORED": matrices.values.shape[1],
         "INPUTS": matrices.inputs,
         "GROUP": format.group,
@@ -33,32 +34,50 @@ def weight_arguments(matrices: Matrices, depth: int, chip: Chip) -> dict[str, An
 def load_weights(
     values: tl.tensor, scales: tl.tensor, zeros: tl.tensor,
     matrix: tl.tensor, rows: tl.tensor, first: tl.tensor,
-    KIND: tl.constexpr, STORED: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
-    RUN: tl.constexpr, DEPTH: tl.constexpr, RAGGED: tl.constexpr,
+    KIND: tl.constexpr, HAS_FP8: tl.constexpr, STORED: tl.constexpr, INPUTS: tl.constexpr,
+    GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[rows, DEPTH] from input `first` on. Each RUN inputs in it share a scale."""
-    PER_BYTE: tl.constexpr = 2 if KIND == "int4" else 1
-    WIDTH: tl.constexpr = (INPUTS + PER_BYTE - 1) // PER_BYTE
-    at = tl.multiple_of(first // PER_BYTE, DEPTH // PER_BYTE) + tl.arange(0, DEPTH // PER_BYTE)
-    places = values + (matrix * STORED + rows[:, None]) * WIDTH + at[None, :]
-    block = tl.load(places, at[None, :] < WIDTH, 0) if RAGGED else tl.load(places)
+    """[rows, DEPTH] from input `first` on, less any factors. Each RUN inputs share a scale."""
+    PER_BYTE: tl.constexpr = 2 if KIND == "int4" or KIND == "fp4" else 1
+    block = load_stored(values, matrix * STORED + rows, first, INPUTS, DEPTH, PER_BYTE, RAGGED)
     if KIND != "float":
-        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-        groups = tl.minimum((first + tl.arange(0, DEPTH // RUN) * RUN) // GROUP, GROUPS - 1)
-        shared = (matrix * GROUPS + groups[None, :]) * STORED + rows[:, None]
-        if KIND == "int4":
+        starts = first + tl.arange(0, DEPTH // RUN) * RUN
+        shared = scale_places(matrix, rows[:, None], starts[None, :], STORED, INPUTS, GROUP)
+        scale = tl.load(scales + shared)
+        if PER_BYTE == 2:
             block = tl.interleave(block & 15, block >> 4)
         if KIND == "fp8":
-            block = block.to(tl.float8e4nv, bitcast=True).to(tl.float32)
-        elif KIND == "fp8 as bytes":
-            # The same fields in float16, whose exponent's bias is larger by 8.
-            bits = block.to(tl.uint16)
-            bits = (bits & 0x80) << 8 | (bits & 0x7F) << 7
-            block = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+            block = from_e4m3(block, HAS_FP8).to(tl.float32)
+        elif KIND == "fp4":
+            block = from_e2m1(block).to(tl.float32)
+            if GROUP == 16:
+                scale = from_e4m3(scale, HAS_FP8)
+            else:
+                scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         else:
             block = _offset_float(block) - _spread(_offset_float(tl.load(zeros + shared)), RUN)
-        block *= _spread(tl.load(scales + shared).to(tl.float32), RUN)
+        block *= _spread(scale.to(tl.float32), RUN)
     return block
+
+
+@triton.jit
+def load_stored(
+    values: tl.tensor, rows: tl.tensor, first: tl.tensor,
+    INPUTS: tl.constexpr, DEPTH: tl.constexpr, PER_BYTE: tl.constexpr, RAGGED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    WIDTH: tl.constexpr = (INPUTS + PER_BYTE - 1) // PER_BYTE
+    at = tl.multiple_of(first // PER_BYTE, DEPTH // PER_BYTE) + tl.arange(0, DEPTH // PER_BYTE)
+    places = values + rows[:, None] * WIDTH + at[None, :]
+    return tl.load(places, at[None, :] < WIDTH, 0.0) if RAGGED else tl.load(places)
+
+
+@triton.jit
+def scale_places(
+    matrix: tl.tensor, rows: tl.tensor, inputs: tl.tensor,
+    STORED: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    return (matrix * GROUPS + tl.minimum(inputs // GROUP, GROUPS - 1)) * STORED + rows
 
 
 @triton.jit
