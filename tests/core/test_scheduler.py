@@ -1,18 +1,20 @@
+from stanchion.core.config import SchedulerConfig
 from stanchion.core.scheduler import Scheduler
-from stanchion.types.config import CacheShape, SchedulerConfig, Speculation
+from stanchion.types.cache import CacheGroup, CacheShape
+from stanchion.types.config import Speculation
 from stanchion.types.errors import InvalidRequestError, RequestFaultError
 from stanchion.types.request import Request
 from stanchion.types.step import GREEDY, NO_TOKEN, NOT_FINITE, Drawn
 
 
 def make(pages=64, **settings):
-    cache = CacheShape(pages, 4, min(200, pages * 4))
+    cache = CacheShape((CacheGroup(4, 1),), (pages,), min(200, pages * 4))
     defaults = {"vocab_size": 1000, "max_sequences": 16, "step_tokens": 100, "balance_rows": 10}
-    return Scheduler(SchedulerConfig(cache=cache, **(defaults | settings)))
+    return Scheduler(SchedulerConfig(**({"cache": cache} | defaults | settings)))
 
 
-def add(scheduler, prompt, max_tokens=1, **fields):
-    return scheduler.add(Request(list(prompt), GREEDY, max_tokens, **fields))
+def add(scheduler, prompt, max_tokens=1, owner=None, **fields):
+    return scheduler.add(Request(list(prompt), GREEDY, max_tokens, **fields), owner)
 
 
 def step(scheduler, token=7):
@@ -42,7 +44,7 @@ def test_a_request_that_waits_for_a_prefix_does_not_hold_up_the_next():
     scheduler = make()
     for prompt in (range(20), range(20), range(100, 110)):
         add(scheduler, prompt)
-    assert step(scheduler) == [(0, 20), (0, 10)]
+    assert step(scheduler) == [(0, 10), (0, 20)]
 
 
 def test_a_follower_computes_the_prefix_itself_if_its_leader_leaves():
@@ -102,7 +104,7 @@ def test_pages_are_reused_before_new_memory_is_touched():
         finish(scheduler, range(9))
     sequence = add(scheduler, range(9), max_tokens=2)
     step(scheduler)
-    assert sorted(sequence.pages) == [0, 1, 2]
+    assert sorted(sequence.tables[0].pages) == [0, 1, 2]
 
 
 def test_the_lowest_priority_waits_longest_and_is_preempted_first():
@@ -111,20 +113,23 @@ def test_the_lowest_priority_waits_longest_and_is_preempted_first():
     urgent = add(scheduler, [2], max_tokens=15, priority=-1)
     while not scheduler.stats.preemptions:
         step(scheduler)
-    assert (list(scheduler.running), scheduler.waiting) == ([urgent], [humble])
+    assert (list(scheduler.running), scheduler.waiting) == ([urgent], {humble})
     while step(scheduler):
         pass
     assert scheduler.stats.preemptions == 1
 
 
-def test_a_failed_request_leaves_nothing_in_the_cache():
-    for marker, kind in ((NOT_FINITE, RequestFaultError), (NO_TOKEN, InvalidRequestError)):
+def test_a_fault_leaves_nothing_in_the_cache_and_a_plain_refusal_evicts_nothing():
+    for marker, kind, kept in (
+        (NOT_FINITE, RequestFaultError, 0),
+        (NO_TOKEN, InvalidRequestError, 16),
+    ):
         scheduler = make(step_tokens=8)
         add(scheduler, range(20))
         while step(scheduler, token=marker):
             pass
         assert type(scheduler.take_updates()[-1].error) is kind
-        assert finish(scheduler, range(20)) == 0
+        assert finish(scheduler, range(20)) == kept
 
 
 def test_a_constraint_that_raises_fails_only_its_request():
@@ -138,7 +143,7 @@ def test_a_constraint_that_raises_fails_only_its_request():
     assert step(scheduler) == [(0, 2)]
     errors = [update.error for update in scheduler.take_updates() if update.error]
     assert [type(error) for error in errors] == [RequestFaultError]
-    assert scheduler.pool.used == 0
+    assert scheduler.cache.usage == 0
 
 
 def test_drafts_stop_at_max_tokens_and_never_take_a_prompts_budget():

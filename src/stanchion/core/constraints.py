@@ -1,8 +1,14 @@
 """Constraints on the next token, as bit sets."""
 
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
 
 from stanchion.types.request import ANY_TOKEN
+
+TOKEN_BYTES = array("i").itemsize
+CACHED_MASKS = 16
 
 
 def bit_set(tokens: Iterable[int]) -> int:
@@ -30,17 +36,47 @@ class MinTokens:
         return self._early if len(generated) < self._count else ANY_TOKEN
 
 
+# These read only how many tokens there are, so they need not wait for one that is being sampled.
+BY_COUNT = OnlyTokens, MinTokens
+
+
 class BadWords:
-    """Bans the token that would complete a word."""
+    """Bans the token that would complete a word.
+
+    Each word's stem is kept backwards, so the stems that a text ends with begin its reverse. They
+    all begin the last stem that sorts no later than it, which one bisection finds.
+    """
 
     def __init__(self, words: Iterable[Sequence[int]]) -> None:
-        self._endings: dict[tuple[int, ...], list[int]] = {}
-        for *stem, last in words:
-            self._endings.setdefault(tuple(stem), []).append(last)
-        self._always = ~bit_set(self._endings.pop((), []))
-        self._lengths = {len(stem) for stem in self._endings}
+        endings: dict[bytes, list[int]] = {b"": []}
+        for word in words:
+            endings.setdefault(_backwards(word[:-1]), []).append(word[-1])
+        self._stems = sorted(endings)
+        self._longest = max(map(len, self._stems)) // TOKEN_BYTES
+        self._parents = [0]  # of each stem, the longest other one that begins it
+        for index, stem in enumerate(self._stems[1:]):
+            self._parents.append(self._longest_start(stem, index))
+        # Not a method, which would keep the words in a reference cycle.
+        mask = partial(_mask_after, [endings[stem] for stem in self._stems], self._parents)
+        self._allowed_after = lru_cache(CACHED_MASKS)(mask)
 
     def allowed(self, generated: Sequence[int]) -> int:
-        stems = (tuple(generated[-length:]) for length in self._lengths)
-        banned = [token for stem in stems for token in self._endings.get(stem, ())]
-        return self._always & ~bit_set(banned)
+        text = _backwards(generated[max(0, len(generated) - self._longest) :])
+        return self._allowed_after(self._longest_start(text, bisect_right(self._stems, text) - 1))
+
+    def _longest_start(self, text: bytes, index: int) -> int:
+        while not text.startswith(self._stems[index]):
+            index = self._parents[index]
+        return index
+
+
+def _mask_after(endings: list[list[int]], parents: list[int], stem: int) -> int:
+    banned = list(endings[0])
+    while stem:
+        banned += endings[stem]
+        stem = parents[stem]
+    return ~bit_set(banned)
+
+
+def _backwards(tokens: Sequence[int]) -> bytes:
+    return array("i", tokens)[::-1].tobytes()

@@ -1,15 +1,28 @@
-"""N-gram drafts: guess that the text goes on as it did the last time it looked like this."""
+"""Decides how many drafts each sequence verifies, and how many it asks the worker to guess.
+
+Costs are in rows of the target. A step costs its rows, plus `balance_rows` for reading the
+weights. A round of guesses costs a share of the same, and a look-up costs nothing.
+"""
 
 from array import array
+from typing import TYPE_CHECKING
 
-from stanchion.types.config import Speculation
+from stanchion.core.config import SchedulerConfig
+from stanchion.types.speculation import Speculation
 
-# How much each new outcome moves the estimate of a draft token's chance.
-LEARNING_RATE = 0.15
+if TYPE_CHECKING:  # a sequence holds a DraftRecord
+    from stanchion.core.cache import CacheManager
+    from stanchion.core.sequence import Sequence, Update, Work
+
+FIRST_CHANCE = 0.7  # that a guess is right, before any has been seen
+ENGINE_MEMORY = 1000  # steps; a draft that never pays is tried about ten times in as many
+MARGIN = 0.1  # of a step's cost, which guessing must promise to save: the costs are estimates
+PRIOR_WEIGHT = 4  # in outcomes
+SEQUENCE_MEMORY = 8  # steps; a reply moves in and out of passages that are easy to guess
 
 
 def lookup(tokens: "array[int]", speculation: Speculation) -> list[int]:
-    """What followed the earliest other occurrence of the longest suffix that has one."""
+    """N-gram drafts: what followed the earliest other match of the longest suffix that has one."""
     history, width = tokens.tobytes(), tokens.itemsize
     follower = 0
     for length in range(speculation.shortest, min(speculation.longest, len(tokens) - 1) + 1):
@@ -27,32 +40,114 @@ def lookup(tokens: "array[int]", speculation: Speculation) -> list[int]:
     return [tokens[follower + i % period] for i in range(speculation.tokens)]
 
 
-class Drafter:
-    """Drafts for one sequence, as many as are likely to pay.
+class Odds:
+    """How often guesses were right in about the last `memory` steps.
 
-    It learns from every guess, sent or not, so it starts again when the text starts repeating.
+    Steps without guesses count too, so an estimate that stopped the guessing fades.
     """
 
+    def __init__(self, memory: int) -> None:
+        self._kept = 1 - 1 / memory
+        self._hits = self._trials = 0.0
+
+    def chance(self, prior: float) -> float:
+        return (self._hits + PRIOR_WEIGHT * prior) / (self._trials + PRIOR_WEIGHT)
+
+    def add(self, outcomes: list[bool]) -> None:
+        """Those of one step."""
+        self._hits = self._kept * self._hits + sum(outcomes)
+        self._trials = self._kept * self._trials + len(outcomes)
+
+
+class DraftRecord:
+    """One sequence's."""
+
     def __init__(self) -> None:
-        self._chance = 0.5
-        self._guess: list[int] = []
+        # At the tokens after its last known one. The last is negative if the draft failed there:
+        # that is never sent, and counts as wrong, so a broken draft is soon left alone.
+        self.guesses: list[int] = []
+        self.odds = Odds(SEQUENCE_MEMORY)
+        self.least_chance = 0.0  # as in Span
+        self.lag = 0  # rows computed since it last asked for guesses
 
-    def propose(
-        self, tokens: "array[int]", speculation: Speculation, rows: int, balance_rows: int
-    ) -> list[int]:
-        """Drafts to add to a step that already has `rows` rows."""
-        self._guess = lookup(tokens, speculation)
-        # A step costs about balance_rows + rows. One more row pays if its chance of becoming a
-        # token exceeds its share of that cost, per token that the step is expected to yield.
-        expected, chance = float(rows), 1.0
-        for count in range(len(self._guess)):
-            chance *= self._chance
-            if chance * (balance_rows + rows + count) <= expected:
-                return self._guess[:count]
-            expected += chance
-        return self._guess
 
-    def learn(self, sampled: list[int]) -> None:
-        for guess, token in zip(self._guess, sampled, strict=False):
-            self._chance += LEARNING_RATE * ((guess == token) - self._chance)
-        self._guess = []
+class DraftPolicy:
+    def __init__(self, config: SchedulerConfig, cache: "CacheManager") -> None:
+        self._config, self._cache = config, cache
+        self._odds = Odds(ENGINE_MEMORY)  # over all sequences
+
+    def plan(self, sequence: "Sequence", rows: int, spans: int, room: int) -> tuple[list[int], int]:
+        """The drafts that follow its last known token, and the count of guesses to ask for.
+
+        The step has `rows` known tokens in `spans`, and `room` for more. Both take only pages that
+        are free.
+        """
+        count, guesses = self._choose(sequence, rows, spans, room)
+        self._cache.grow(sequence, len(sequence.tokens) + count + guesses)
+        return sequence.drafts.guesses[:count], guesses
+
+    def must_wait(self, running: "list[Sequence]") -> bool:
+        """Whether no row may run ahead, because drafts are in flight or would pay.
+
+        Where a span starts depends on how many drafts were accepted, and its own drafts follow from
+        the token being sampled. All streams wait together, or those with drafts would get only
+        every other step.
+        """
+        if self._config.speculation is None:
+            return False
+        streams = [sequence for sequence in running if not sequence.is_prefilling]
+        rows, room = len(streams), self._config.step_tokens - len(streams)
+        return any(
+            sequence.scheduled > len(sequence.tokens)
+            or any(self._choose(sequence, rows, rows, room))
+            for sequence in streams
+        )
+
+    def _choose(self, sequence: "Sequence", rows: int, spans: int, room: int) -> tuple[int, int]:
+        """How many drafts to verify, and how many guesses to ask for."""
+        speculation, record, known = self._config.speculation, sequence.drafts, len(sequence.tokens)
+        assert speculation is not None
+        if speculation.draft is None:
+            record.guesses = lookup(sequence.tokens, speculation)
+        left = sequence.request.max_tokens - sequence.generated - 1
+        ahead = min(left, self._cache.room(sequence) - known)
+        chance = record.odds.chance(self._odds.chance(FIRST_CHANCE))
+        token_cost = 1 + self._config.balance_rows / rows
+        sound = sum(guess >= 0 for guess in record.guesses)
+        count, _ = _cheapest(min(sound, ahead, room), chance, token_cost, 1)
+        guesses = 0
+        # A prompt's last step asks for none, or its first token would wait for the draft's prefill.
+        if speculation.draft is not None and not sequence.is_prefilling:
+            costs = self._config.draft_costs
+            guess_cost = 1 + costs.share * (1 + self._config.balance_rows / spans)
+            most = min(speculation.tokens, ahead - count - 1, self._config.step_tokens - rows)
+            most = min(most, (speculation.draft.max_length or known + most) - known)
+            _, cost = _cheapest(most, chance, token_cost, guess_cost)
+            saving = token_cost - cost
+            if saving > MARGIN * token_cost and saving * left > costs.catching_up * record.lag:
+                guesses, record.least_chance = most, guess_cost / (chance * cost)
+        return count, guesses
+
+    def learn(self, work: "Work", update: "Update") -> None:
+        """From every guess, sent or not. It takes the next guesses out of the update."""
+        record = work.sequence.drafts
+        record.lag = 0 if work.span.guesses else record.lag + len(work.span.tokens)
+        if update.tokens:
+            pairs = zip(record.guesses, update.tokens, strict=False)
+            outcomes = [guess == drawn.token for guess, drawn in pairs]
+            record.odds.add(outcomes)
+            self._odds.add(outcomes)
+            record.guesses = list(update.tokens[-1].guesses)
+            update.tokens[:] = (drawn._replace(guesses=()) for drawn in update.tokens)
+
+
+def _cheapest(most: int, chance: float, token_cost: float, draft_cost: float) -> tuple[int, float]:
+    """The count of drafts that makes a token cheapest, and what it then costs."""
+    cheapest, expected = token_cost, 1.0
+    for count in range(1, most + 1):
+        expected += chance**count
+        cost = (token_cost + count * draft_cost) / expected
+        if cost >= cheapest:
+            return count - 1, cheapest
+        cheapest = cost
+    return max(0, most), cheapest

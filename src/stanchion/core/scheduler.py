@@ -1,222 +1,211 @@
-"""Decides which tokens each step computes, and who holds which pages.
+"""Decides which tokens each step computes, of the sequences that `seating` lets run.
 
 Scheduling changes nothing that a client can see: only `commit` emits tokens and publishes pages.
 A step can therefore be split, repeated or lost.
 """
 
-import bisect
-import itertools
-from operator import attrgetter
+from collections.abc import Container, Iterable
 
-from stanchion.core.pages import PagePool
+from stanchion.core.adapters import AdapterSlots
+from stanchion.core.cache import CacheManager
+from stanchion.core.config import SchedulerConfig
+from stanchion.core.drafts import DraftPolicy
+from stanchion.core.masks import MaskTurns
+from stanchion.core.pictures import PictureSlots
+from stanchion.core.seating import InFlightError, Seating
 from stanchion.core.sequence import Sequence, Update, Work
+from stanchion.core.shares import Shares
 from stanchion.core.stats import Stats
-from stanchion.core.work import apply_results, make_work
-from stanchion.types.config import SchedulerConfig
-from stanchion.types.errors import RequestError, RequestFaultError
+from stanchion.core.work import (
+    NO_DRAFTS,
+    allowed_at,
+    apply_results,
+    give_mask,
+    make_work,
+    work_ahead,
+)
+from stanchion.types.errors import InvalidRequestError, RequestError, RequestFaultError
+from stanchion.types.moves import NO_MOVES, Moves
 from stanchion.types.request import Request
-from stanchion.types.step import Drawn
-
-by_order = attrgetter("order")
+from stanchion.types.step import Drawn, LateMasks
 
 
 class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
-        assert config.cache.pages * config.cache.page_size >= config.cache.max_length
         self.config = config
-        self.pool = PagePool(config.cache.pages)
+        self.cache = CacheManager(config)
         self.stats = Stats()
-        self.waiting: list[Sequence] = []  # by priority, then arrival
-        # In order of admission. A prompt is admitted only once those before it are fully
-        # scheduled, so running streams always come ahead of it.
-        self.running: dict[Sequence, None] = {}
-        self._page_size = config.cache.page_size
-        self._arrivals = itertools.count()
-        self._promised: dict[bytes, Sequence] = {}  # pages that a running sequence will publish
+        self.adapters = AdapterSlots(config.adapter_slots, self.cache.seats)
+        self.pictures = PictureSlots(config.picture_tokens)
+        self._drafts = DraftPolicy(config, self.cache)
+        self._shares = Shares(config, self.cache, self.pictures, self._drafts)
         self._updates: list[Update] = []
+        self._seating = seating = Seating(
+            config, self.cache, self.adapters, self.pictures, self._shares, self.stats, self._began
+        )
+        self.running, self.waiting, self.offload = seating.running, seating.waiting, seating.offload
+        self._masks = MaskTurns(config)
+        self._shares_mask_time = False  # the next step has what a step's late masks left of it
+        self._in_flight = 0  # items of work
 
-    def add(self, request: Request) -> Sequence:
+    @property
+    def unfinished(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    def add(
+        self,
+        request: Request,
+        owner: object = None,
+        client: object = None,
+        *,
+        generated: Iterable[int] = (),
+        scored: int = 0,
+    ) -> Sequence:
+        """`owner` names the request that it is a choice of, and `client` who sent that.
+
+        One that began elsewhere brings its tokens so far, and the count of its prompt's scores.
+        """
         assert request.prompt
+        assert len(request.keys) in (0, len(request.prompt) // self.cache.stride)
         assert len(request.prompt) + request.max_tokens <= self.config.cache.max_length
-        sequence = Sequence(request, next(self._arrivals))
-        bisect.insort(self.waiting, sequence, key=by_order)
+        sequence = self._seating.add(request, owner, client)
+        sequence.go_on_from(generated, scored)
         return sequence
+
+    def _began(self, sequence: Sequence) -> None:
+        self._updates.append(Update(sequence))  # marks the end of its time in the queue
 
     def take_updates(self) -> list[Update]:
         updates, self._updates = self._updates, []
         return updates
 
     def schedule(self) -> list[Work]:
-        """The next step's work. Each item must come back through `commit` or `discard`."""
-        has_room = self._grow_running()
-        # Steps in flight overlap by each taking a part of the sequences, unless these run ahead.
-        parts = 1 if self.config.runs_ahead else self.config.steps_in_flight
-        seats = -(-len(self.running) // parts)
-        shares = self._run_ahead() if self.config.runs_ahead and has_room else {}
-        budget = self.config.step_tokens - len(shares)
-        for sequence in self.running:
-            if budget > 0 and len(shares) < seats and sequence.gap and not self._lacks(sequence):
-                shares[sequence] = min(sequence.gap, budget)
-                budget -= shares[sequence]
-        if has_room:
-            self._admit(shares, budget)
-        return self._make_step(shares)
+        """The next step's work. Each item must come back through `commit` or `discard`.
 
-    def _run_ahead(self) -> dict[Sequence, int]:
-        """A row for each token that a step in flight is about to sample. Like a draft's, its page
-        must be free. A draft itself follows from that token, so with speculation all wait.
+        There is none while a preemption waits for the steps in flight.
         """
-        shares: dict[Sequence, int] = {}
-        for sequence in self.running if self.config.speculation is None else ():
-            has_budget = len(shares) < self.config.step_tokens
-            if has_budget and sequence.can_run_ahead and self._lacks(sequence, 1) <= self.pool.free:
-                sequence.pages += self.pool.allocate(self._lacks(sequence, 1))
-                shares[sequence] = 1
-        self.stats.rows_run_ahead += len(shares)
-        return shares
+        try:
+            self._seating.admit()
+            self._grow_running()
+        except InFlightError:
+            return []
+        if not (self._shares_mask_time and self._in_flight):
+            self._masks.begin_step()
+        self._shares_mask_time = False
+        self._make_masks()
+        ready = [s for s in self._ready() if not (s.is_masked and s.needs_mask)]
+        return self._make_step(self._shares.divide(ready))
 
-    def _lacks(self, sequence: Sequence, extra_tokens: int = 0) -> int:
-        """How many more pages it needs for its known tokens."""
-        needed = -(-(len(sequence.tokens) + extra_tokens) // self._page_size)
-        return max(0, needed - len(sequence.pages))
+    def late_masks(self, works: list[Work]) -> LateMasks:
+        """For work that awaits its mask, once all earlier work has been committed."""
+        self._masks.begin_step()
+        self._shares_mask_time = True
+        self._make_masks({work.sequence for work in works})
+        return LateMasks([give_mask(work, self.config.vocab_size) for work in works])
 
-    def _grow_running(self) -> bool:
-        """Give each running sequence pages for its known tokens. False if pages ran short."""
-        has_room = True
-        for sequence in [sequence for sequence in self.running if self._lacks(sequence)]:
-            while sequence in self.running and self._lacks(sequence) > self.pool.free:
-                has_room = False
-                victim = max(self.running, key=by_order)
-                if victim.in_flight:
-                    return False
-                self.stats.preemptions += 1
-                self._requeue(victim)
-            if sequence in self.running:
-                sequence.pages += self.pool.allocate(self._lacks(sequence))
-        return has_room
+    def _ready(self) -> list[Sequence]:
+        if restoring := self.offload.restoring:
+            return [sequence for sequence in self.running if sequence not in restoring]
+        return list(self.running)
 
-    def _admit(self, shares: dict[Sequence, int], budget: int) -> None:
-        admitted = False
-        for sequence in self.waiting[: self.config.max_sequences - len(self.running)]:
-            if budget <= 0:
-                return
-            cached = self._cached_prefix(sequence)
-            if cached is None:
-                continue
-            gap = len(sequence.tokens) - len(cached) * self._page_size
-            # Unchunked, one prompt may overrun the budget, or a long one would never start.
-            if not self.config.chunking and admitted and gap > budget:
-                return
-            # A spare page for each running sequence, or the newcomer would be preempted at once.
-            needed = self._lacks(sequence) - len(cached) + self.pool.count_free(cached)
-            if needed + len(self.running) > self.pool.free:
-                return
-            self._start(sequence, cached)
-            shares[sequence] = min(gap, budget) if self.config.chunking else gap
-            budget -= shares[sequence]
-            admitted = True
+    def _grow_running(self) -> None:
+        """Give each sequence pages for its shortest next span, before any chunk takes more."""
+        for sequence in [s for s in self._ready() if s.covered < len(s.tokens)]:
+            while sequence.tables and sequence.gap:
+                if self.cache.grow(sequence, sequence.next_cut):
+                    break
+                if self._in_flight:  # it may bring pages back
+                    raise InFlightError
+                if len(self.running) > 1:
+                    self._seating.make_room()
+                else:
+                    self.fail(sequence, _too_many_joined(sequence))
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int] | None:
-        """Its pages in the prefix cache, or None if another sequence is about to add one."""
-        usable = self._cacheable_pages(sequence.next_row)
-        cached = self.pool.match(sequence.key(page, self._page_size) for page in range(usable))
-        if len(cached) < usable and sequence.key(len(cached), self._page_size) in self._promised:
-            return None
-        return cached
-
-    def _cacheable_pages(self, tokens: int) -> int:
-        return tokens // self._page_size if self.config.prefix_caching else 0
-
-    def _unpublished_keys(self, sequence: Sequence, tokens: int) -> list[bytes]:
-        pages = range(sequence.published, self._cacheable_pages(tokens))
-        return [sequence.key(page, self._page_size) for page in pages]
-
-    def _start(self, sequence: Sequence, cached: list[int]) -> None:
-        self._unqueue(sequence)
-        self.running[sequence] = None
-        self.pool.hold(cached)
-        sequence.pages = cached
-        sequence.published = len(cached)
-        sequence.computed = sequence.scheduled = len(cached) * self._page_size
-        sequence.pages += self.pool.allocate(self._lacks(sequence))
-        for key in self._unpublished_keys(sequence, len(sequence.tokens)):
-            self._promised.setdefault(key, sequence)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-            self.stats.prefix_queries += len(sequence.tokens) * self.config.prefix_caching
-            self.stats.prefix_hits += sequence.computed
-            self._updates.append(Update(sequence))  # marks the end of its time in the queue
+    def _make_masks(self, awaiting: Container[Sequence] = ()) -> None:
+        masked = [sequence for sequence in self._ready() if sequence.is_masked]
+        wanting = (s for s in masked if s.needs_mask and (s.gap or s in awaiting))
+        for sequence in self._masks.take(wanting):
+            try:
+                sequence.mask = allowed_at(sequence.request, sequence.tokens, len(sequence.tokens))
+            except Exception as error:  # a constraint runs code on the request's behalf
+                self.fail(sequence, _constraint_fault(error))
 
     def _make_step(self, shares: dict[Sequence, int]) -> list[Work]:
-        step, rows = [], sum(shares.values())
+        step, rows, config = [], sum(shares.values()), self.config
+        room = config.step_tokens - rows
         for sequence, count in shares.items():
-            drafts = self._draft(sequence, rows) if count == sequence.gap else []
-            try:
-                work = make_work(sequence, count, drafts, self.config.vocab_size)
-            except Exception as error:  # a constraint runs code on the request's behalf
-                fault = RequestFaultError(f"the request's constraints failed: {error}")
-                self.fail(sequence, error if isinstance(error, RequestError) else fault)
-                continue
-            rows += len(work.drafts)
-            sequence.scheduled = work.span.end
+            has_slots = sequence.adapter_slot or sequence.picture_slots
+            moves = self._moves(sequence, count) if has_slots else NO_MOVES
+            if sequence.scheduled == len(sequence.tokens):
+                work = work_ahead(sequence, moves, config)
+                self.stats.rows_run_ahead += 1
+            else:
+                if count > 1:
+                    self.cache.keep_checkpoints(sequence, count)
+                drafts, guesses = NO_DRAFTS, 0
+                if config.speculation and count == sequence.gap:
+                    drafts, guesses = self._drafts.plan(sequence, rows, len(shares), room)
+                if drafts and sequence.request.constraints and not self._masks.has_time:
+                    drafts = NO_DRAFTS  # each would need a mask
+                try:
+                    work = make_work(sequence, count, drafts, guesses, moves, config)
+                except Exception as error:  # from a mask that was not made ahead
+                    self.fail(sequence, _constraint_fault(error))
+                    continue
+                room, count = room - len(work.drafts), count + len(work.drafts)
+            sequence.scheduled += count
             sequence.in_flight += 1
             step.append(work)
+        self._in_flight += len(step)
         return step
 
-    def _draft(self, sequence: Sequence, rows: int) -> list[int]:
-        """Drafts take only what known tokens left over, of both the budget and the pages."""
-        config = self.config
-        if config.speculation is None:
-            return []
-        room = min(
-            config.step_tokens - rows,
-            sequence.request.max_tokens - sequence.generated - 1,
-            (len(sequence.pages) + self.pool.free) * self._page_size - len(sequence.tokens),
-        )
-        drafts = sequence.drafter.propose(
-            sequence.tokens, config.speculation, rows, config.balance_rows
-        )[: max(0, room)]
-        sequence.pages += self.pool.allocate(self._lacks(sequence, len(drafts)))
-        return drafts
+    def _moves(self, sequence: Sequence, count: int) -> Moves:
+        adapters = self.adapters.moves(sequence)
+        pictures = self.pictures.moves(sequence, sequence.scheduled + count)
+        return Moves(adapters=adapters, pictures=pictures) if adapters or pictures else NO_MOVES
 
     def commit(self, work: Work, results: list[Drawn]) -> None:
         """Take in executed work. A sequence's work comes back in the order it was scheduled."""
-        sequence = work.sequence
+        sequence, span = work.sequence, work.span
         if sequence.ended:
             return self.discard(work)
-        assert work.span.start == sequence.computed
+        assert span.start == sequence.computed
+        if work.awaits_mask:  # its turn did not come, so the row is run again
+            sequence.scheduled = span.start
+            self.stats.void_rows += 1
+            return self.discard(work)
         sequence.in_flight -= 1
+        self._in_flight -= 1
         update = apply_results(work, results)
-        self._count(work, update)
+        rows, known = len(span.tokens), len(sequence.tokens)
+        self.stats.computed_tokens += rows
+        if self.config.speculation:
+            self.stats.count_drafts(work.drafts, [drawn.token for drawn in update.tokens])
+            self._drafts.learn(work, update)
         self._updates.append(update)
         if update.error:
             return self._end_in_error(sequence, update.error)
-        sequence.computed = min(work.span.end, len(sequence.tokens) - 1)
-        for key in self._unpublished_keys(sequence, sequence.computed):
-            self.pool.publish(sequence.pages[sequence.published], key)
-            self._promised.pop(key, None)
-            sequence.published += 1
+        if work.moves.adapters:
+            self.adapters.commit(work)
+        if span.inserts:
+            self.pictures.commit(work)
         if update.tokens:
-            sequence.scheduled = sequence.computed + sequence.in_flight  # a row, if it ran ahead
-            sequence.drafter.learn([drawn.token for drawn in update.tokens])
+            self.cache.advance(sequence, known - 1)
+            sequence.scheduled = known - 1 + sequence.in_flight  # a row, if it ran ahead
+        else:
+            self.cache.advance(sequence, min(span.end, known - 1))
+            self.stats.prefill_chunks += not update.finish_reason
+        self._seating.advanced(sequence, rows)
         if update.finish_reason:
             self.end(sequence)
         return None
 
-    def _count(self, work: Work, update: Update) -> None:
-        self.stats.computed_tokens += len(work.span.tokens)
-        self.stats.prefill_chunks += not (update.tokens or update.finish_reason or update.error)
-        if work.drafts:
-            self.stats.drafts += 1
-            self.stats.draft_tokens += len(work.drafts)
-            pairs = enumerate(zip(work.drafts, update.tokens, strict=False))
-            self.stats.accepted_by_position.update(i for i, (a, b) in pairs if a == b.token)
-
     def discard(self, work: Work) -> None:
-        """Take back work without its results, because its sequence or its worker is gone."""
+        """Take back work without its results: they are void, or its sequence or worker is gone."""
         work.sequence.in_flight -= 1
+        self._in_flight -= 1
         if work.sequence.ended:
-            self._release(work.sequence)
+            self._seating.release(work.sequence)
 
     def fail(self, sequence: Sequence, error: RequestError) -> None:
         if not sequence.ended:
@@ -224,46 +213,34 @@ class Scheduler:
             self._end_in_error(sequence, error)
 
     def _end_in_error(self, sequence: Sequence, error: RequestError) -> None:
+        self.end(sequence)
         if isinstance(error, RequestFaultError):
             self.stats.contained_faults += 1
-        # Its earlier chunks may hold what went wrong. What it took from the cache is not its own.
-        self.pool.retract(sequence.pages[(sequence.cached_tokens or 0) // self._page_size :])
-        self.end(sequence)
+            self.cache.retract(sequence)  # its earlier chunks may hold what went wrong
 
     def end(self, sequence: Sequence) -> None:
         """Stop a sequence wherever it is. It gets no further update."""
-        if sequence.ended:
-            return
-        sequence.ended = True
-        if sequence in self.running:
-            self._stop(sequence)
-        else:
-            self._unqueue(sequence)
+        if not sequence.ended:
+            sequence.ended = True
+            self._seating.remove(sequence)
 
     def drop_cache(self) -> None:
         """The worker is gone. With all work discarded, every sequence starts over."""
-        for sequence in list(self.running):
-            self._requeue(sequence)
-        self.pool.forget()
+        self._seating.start_over()
 
-    def _requeue(self, sequence: Sequence) -> None:
-        assert not sequence.in_flight
-        self._stop(sequence)
-        sequence.computed = sequence.scheduled = 0
-        bisect.insort(self.waiting, sequence, key=by_order)
+    def reset_prefix_cache(self) -> None:
+        """Forget what has been computed. Running sequences keep their pages, and go on."""
+        self.cache.forget()
 
-    def _unqueue(self, sequence: Sequence) -> None:
-        del self.waiting[bisect.bisect_left(self.waiting, sequence.order, key=by_order)]
 
-    def _stop(self, sequence: Sequence) -> None:
-        del self.running[sequence]
-        for key in self._unpublished_keys(sequence, len(sequence.tokens)):
-            if self._promised.get(key) is sequence:
-                del self._promised[key]
-        self._release(sequence)
+def _constraint_fault(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    return RequestFaultError(f"the request's constraints failed: {error}")
 
-    def _release(self, sequence: Sequence) -> None:
-        """A page is free only when the last step that names it has returned."""
-        if not sequence.in_flight:
-            self.pool.release(sequence.pages)
-            sequence.pages = []
+
+def _too_many_joined(sequence: Sequence) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"the cache is too small for the {sequence.next_cut - sequence.scheduled} tokens from "
+        f"position {sequence.scheduled} on, which must be computed together"
+    )

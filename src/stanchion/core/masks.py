@@ -1,0 +1,42 @@
+"""Shares the time that a step may spend on constraints, since they run on the event loop.
+
+A constrained sequence gets a token only once the mask for it is made. So one whose turn does not
+come stays out of the step, or has its row repeated if that ran ahead, and delays nobody else.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+
+from stanchion.core.config import SchedulerConfig
+from stanchion.core.queue import by_priority, interleave
+from stanchion.core.sequence import Sequence
+
+
+class MaskTurns:
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._clock, self._seconds = config.clock, config.mask_seconds
+        self._deadline = 0.0
+        self._is_first = True
+        self._turns = itertools.count(1)
+
+    @property
+    def has_time(self) -> bool:
+        return self._clock() < self._deadline
+
+    def begin_step(self) -> None:
+        self._deadline, self._is_first = self._clock() + self._seconds, True
+
+    def take(self, wanting: Iterable[Sequence]) -> Iterator[Sequence]:
+        """Those whose masks to make now, for as long as there is time. A step's first always is."""
+        line = sorted(wanting, key=attrgetter("flow.last_mask", "last_mask"))
+        if not line:
+            return
+        line = sorted(interleave(line, attrgetter("flow")), key=attrgetter("flow.client.last_mask"))
+        line = sorted(interleave(line, attrgetter("flow.client")), key=by_priority)
+        for sequence in line:
+            if not (self._is_first or self.has_time):
+                return
+            flow, self._is_first = sequence.flow, False
+            sequence.last_mask = flow.last_mask = flow.client.last_mask = next(self._turns)
+            yield sequence
