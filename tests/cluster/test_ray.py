@@ -5,15 +5,31 @@ import subprocess
 
 import pytest
 
-from stanchion.cluster.ray.placement import choose_device, stage_bundle, stage_ranks
-from stanchion.types.config import Grid, WorkerConfig
+from stanchion.cluster.group import Place
+from stanchion.cluster.ray import driver_environment
+from stanchion.cluster.ray.actor import visible_devices
+from stanchion.cluster.ray.placement import (
+    Neighbours,
+    Node,
+    choose_device,
+    spread,
+    stage_bundle,
+    stage_ranks,
+)
 from stanchion.types.errors import StartupError
+from stanchion.types.worker import Grid, WorkerConfig
 from tests.support.ray_cluster import two_nodes
-from tests.support.server import SERVE, serve
+from tests.support.server import SERVE, eventually, serve
 from tests.support.traffic import LONG, streamed, whole
 
 RAY = ("--distributed-executor-backend=ray", "--pipeline-parallel-size=2")
-GPU_NODES = [{"CPU": 64, "GPU": 8}, {"CPU": 64, "GPU": 6}, {"CPU": 4}]
+
+
+def nodes_with(*resources):
+    return [Node(f"{n + 1:056x}", "abc"[n], own) for n, own in enumerate(resources)]
+
+
+GPU_NODES = nodes_with({"CPU": 64, "GPU": 8}, {"CPU": 64, "GPU": 6}, {"CPU": 4})
 
 
 def refusal(model, environment, *flags):
@@ -24,9 +40,24 @@ def refusal(model, environment, *flags):
     return ended.stderr.splitlines()[-1]
 
 
-def test_a_cluster_serves_until_its_last_node_is_lost(tiny, server):
+def kill_busiest(*nodes):
+    """The rank that has a stream, of one on each node."""
+    ranks = [node.ranks()[0] for node in nodes]
+    before = {rank: rank.num_ctx_switches().voluntary for rank in ranks}
+    eventually(lambda: [r for r in ranks if r.num_ctx_switches().voluntary > before[r]])[0].kill()
+
+
+def test_a_cluster_serves_until_its_last_node_is_lost(tiny, server, tmp_path):
     with two_nodes() as (head, other, environment):
         assert "needs 2 GPUs" in refusal(tiny, environment, "--device=cuda")
+        assert "ray get-auth-token" in refusal(tiny, environment | {"HOME": str(tmp_path)})
+        replicas = ("-dp=2", "-dpb=ray", "--threads=1", "--kv-cache-memory-bytes=16M")
+        with serve(tiny, *replicas, env=environment) as fleet:
+            assert (len(head.ranks()), len(other.ranks())) == (1, 1)
+            moved = streamed(fleet, LONG | {"max_tokens": 600}, lambda: kill_busiest(head, other))
+            assert moved == whole(server, LONG | {"max_tokens": 600})
+            assert fleet.metric("stanchion:streams_moved_total") == 1
+        eventually(lambda: not head.ranks() + other.ranks())
         with serve(tiny, *RAY, env=environment) as split:
             assert (len(head.ranks()), len(other.ranks())) == (1, 1)
             request = LONG | {"max_tokens": 600}
@@ -59,14 +90,14 @@ def test_an_address_without_a_port_is_refused(tiny):
     "settings, nodes, device",
     [
         ({}, GPU_NODES, "cuda"),
-        ({}, [{"CPU": 1}, {"NPU": 8}], "npu"),
-        ({}, [{"CPU": 1}], "cpu"),
+        ({}, nodes_with({"CPU": 1}, {"NPU": 8}), "npu"),
+        ({}, nodes_with({"CPU": 1}), "cpu"),
         ({"backend": "native"}, GPU_NODES, "cpu"),
         ({"device": "cpu"}, GPU_NODES, "cpu"),
     ],
 )
 def test_the_device_defaults_to_the_best_in_the_cluster(settings, nodes, device):
-    assert choose_device(WorkerConfig("", "auto", None, **settings), nodes) == device
+    assert choose_device(WorkerConfig(None, "auto", None, **settings), nodes) == device
 
 
 def test_a_tensor_group_must_fit_on_one_node():
@@ -75,8 +106,30 @@ def test_a_tensor_group_must_fit_on_one_node():
         stage_bundle(Grid(7, 2), "cuda", GPU_NODES)
 
 
+def test_a_stage_shows_its_ranks_only_the_devices_that_it_reserved():
+    reserved = {"GPU": ["2", "3"], "NPU": [], "TPU": []}
+    assert visible_devices(reserved) == {"CUDA_VISIBLE_DEVICES": "2,3"}
+
+
 def test_ranks_know_their_device_and_their_place_on_their_host():
-    stages = stage_ranks(Grid(2, 3), ["a", "b", "a"], ("a", 1))
+    stages = stage_ranks(Grid(2, 3), ["a", "b", "a"], ("a", 1), Neighbours())
     places = [(r.index, r.device_index, r.host_index, r.host_ranks) for s in stages for r in s]
     assert places[:2] + places[4:] == [(0, 0, 0, 4), (1, 1, 1, 4), (4, 0, 2, 4), (5, 1, 3, 4)]
     assert places[2:4] == [(2, 0, 0, 2), (3, 1, 1, 2)]
+
+
+def test_the_stages_of_all_replicas_take_the_cpu_nodes_in_turn_and_share_them():
+    nodes, places = nodes_with({"CPU": 4}, {}, {"CPU": 4}), []
+    for place in Place.every(Grid(1, 1), 3):
+        (options,), neighbours = spread(place, nodes)
+        (host,) = (n.address for n in nodes if n.id == options["scheduling_strategy"].node_id)
+        ((rank,),) = stage_ranks(place.grid, [host], (host, 1), neighbours)
+        places.append((host, rank.host_index, rank.host_ranks))
+    assert places == [("a", 0, 2), ("c", 0, 1), ("a", 1, 2)]
+
+
+def test_replicas_on_private_rays_see_different_devices(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    environments = map(driver_environment, Place.every(Grid(2, 1), 2))
+    assert [each["CUDA_VISIBLE_DEVICES"] for each in environments] == ["4,5", "6,7"]

@@ -5,9 +5,10 @@ import functools
 import pytest
 
 from stanchion.core.constraints import OnlyTokens
-from stanchion.types.config import Grid, Speculation
 from stanchion.types.request import Request
+from stanchion.types.speculation import Speculation
 from stanchion.types.step import GREEDY, Sampler
+from stanchion.types.worker import Grid
 from tests.support.families import DISTINCT, FAMILIES, QUANTISED
 from tests.support.offline import Offline
 from tests.support.tiny import token_ids
@@ -49,7 +50,7 @@ def test_no_family_or_format_changes_a_bit_when_split_both_ways(family, name):
 @pytest.mark.parametrize("grid", [Grid(2, 1), Grid(7, 1), Grid(1, 2), Grid(1, 5)], ids=str)
 def test_no_grid_changes_a_bit_with_every_feature_on(family, name, grid):
     folder, _ = family(name)
-    tight = {"tokens": 368, "page_size": 4, "step_tokens": 61}
+    tight = {"tight": True, "tokens": 368, "page_size": 4, "step_tokens": 61}
     engine = split(folder, grid, speculation=Speculation(4, 1, 3), **tight)
     assert engine.run(REQUESTS) == solo(folder)
     stats = engine.stats
@@ -59,8 +60,24 @@ def test_no_grid_changes_a_bit_with_every_feature_on(family, name, grid):
 
 @pytest.mark.parametrize("name", ["llama-tied-float16", "deepseek-v3"])
 @pytest.mark.parametrize(
-    "settings", [{"quantization": "int8"}, {"quantization": "int4"}, {"dtype": "float32"}], ids=str
+    "settings",
+    [
+        {"quantization": "int8"},
+        {"quantization": "int4"},
+        {"dtype": "float32"},
+        {"kv_cache_dtype": "fp8"},
+    ],
+    ids=str,
 )
 def test_no_number_format_changes_a_bit_when_split(family, name, settings):
     folder, _ = family(name)
     assert split(folder, Grid(3, 2), **settings).run(REQUESTS) == solo(folder, **settings)
+
+
+@pytest.mark.parametrize("name", ["llama", "deepseek-v3"])
+def test_float32_products_have_bits_of_their_own_that_nothing_changes(family, name):
+    folder, _ = family(name)
+    features = {"speculation": Speculation(4, 1, 3), "page_size": 4, "step_tokens": 61}
+    engine = split(folder, Grid(3, 2), product_dtype="float32", **features)
+    assert engine.run(REQUESTS) == solo(folder, product_dtype="float32")
+    assert solo(folder, product_dtype="float32") != solo(folder)

@@ -4,9 +4,11 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 from stanchion.cluster.group import Deliver
-from stanchion.types.config import Device
+from stanchion.types.transfer import merge_receipts
+from stanchion.types.worker import Device
 from stanchion.worker import wire
 
 
@@ -28,24 +30,42 @@ def merge_reports(members: int, deliver: Deliver) -> list[Deliver]:
 
 def _merged(answers: Sequence[wire.Answer]) -> wire.Answer:
     devices = [answer.device for answer in answers if isinstance(answer, wire.Loaded)]
-    if len(kinds := {f"{device.backend} on {device.kind}" for device in devices}) > 1:
-        return wire.Failed(
-            f"the ranks chose different back ends ({', '.join(sorted(kinds))}); "
-            "set --backend and --device"
-        )
+    if problem := disagreement("ranks", devices):
+        return wire.Failed(problem)
+    if receipts := [answer.receipt for answer in answers if isinstance(answer, wire.Copied)]:
+        return wire.Copied(merge_receipts(receipts))
     return wire.Loaded(merge_devices(devices)) if devices else answers[-1]
+
+
+def disagreement(members: str, devices: Sequence[Device]) -> str | None:
+    """The number formats follow from the back end and the device, so they need no check."""
+    kinds = sorted({f"{device.backend} on {device.kind}" for device in devices})
+    if len(kinds) <= 1:
+        return None
+    return (
+        f"the {members} chose different back ends ({', '.join(kinds)}); set --backend and --device"
+    )
 
 
 def merge_devices(devices: Sequence[Device]) -> Device:
     """Every rank has every page, so the cache is as long as the most crowded rank's can be."""
-    caching = [device for device in devices if device.cache_bytes_per_token]
-    tokens = min((d.cache_bytes // d.cache_bytes_per_token for d in caching), default=0)
-    bytes_per_token = max(device.cache_bytes_per_token for device in devices)
+    groups = [
+        max(shares, key=attrgetter("page_bytes"))
+        for shares in zip(*(device.cache_groups for device in devices), strict=True)
+    ]
+    # In the bytes of the largest pages, which the cache is planned in.
+    room = (
+        device.cache_bytes * largest.page_bytes // own.page_bytes
+        for device in devices
+        for own, largest in zip(device.cache_groups, groups, strict=True)
+        if own.page_bytes
+    )
     return replace(
         devices[0],
         weight_bytes=sum(device.weight_bytes for device in devices),
-        cache_bytes_per_token=bytes_per_token,
-        cache_bytes=tokens * bytes_per_token,
+        draft_bytes=sum(device.draft_bytes for device in devices),
+        cache_groups=tuple(groups),
+        cache_bytes=min(room, default=0),
         step_tokens=min(device.step_tokens for device in devices),
         rank_bytes=tuple(size for device in devices for size in device.rank_bytes),
     )

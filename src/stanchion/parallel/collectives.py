@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stanchion.types.config import Rank
-from stanchion.worker.cores import settle_on_cores
+from stanchion.parallel.cores import settle_on_cores
+from stanchion.types.worker import Rank
 
 # The engine notices a lost rank and ends the others. A rank that waits is never the one at fault:
 # another may be loading, or the stage before may be deep in a long prompt.
@@ -25,17 +25,32 @@ class Collectives:
         self._rank, self._shards, self._threads = rank, rank.grid.tensor_size, threads
         self._sending: deque[tuple[Any, torch.Tensor]] = deque()
 
-    def meet(self, device: str, max_rows: int, hidden_size: int) -> None:
+    def meet(self, device: str, max_rows: int, inbox_width: int, outbox_width: int) -> None:
         self._connect(torch.device(device))
-        self._mailbox = torch.zeros(max_rows, hidden_size, device=device)
+        # Two, so that a pass that is repeated to warm up or to check never reads its own output.
+        # Noise, because zeros would let a check pass whatever the kernels did.
+        noise = torch.randn(max_rows, inbox_width, generator=torch.Generator().manual_seed(0))
+        self._inbox = noise.to(device)
+        self._outbox = torch.zeros(max_rows, outbox_width, device=device)
+        # NCCL and HCCL take memory at a link's first use, which must precede the cache's sizing.
+        probe = torch.zeros(self._shards, 1, 1, device=device)
+        if self._shards > 1:
+            self._all_gather(probe)
+        if not self._rank.is_first_stage:
+            self._receive(probe[0], self._rank.index - self._shards)
+        if not self._rank.is_last_stage:
+            self._send(probe[0].clone(), self._rank.index + self._shards)
 
-    def gather(self, widths: Sequence[int], slots: int, x: Any, out: Any) -> None:
-        whole = torch.as_tensor(out).view(len(out) * slots, sum(widths))
+    def wait_for_all(self) -> None:
+        dist.barrier()
+
+    def gather(self, widths: Sequence[int], x: Any, out: Any) -> None:
+        whole = torch.as_tensor(out)
         # A collective wants shares of one size.
         shares = whole.new_empty(self._shards, len(whole), max(widths))
         own, width = shares[self._rank.shard], widths[self._rank.shard]
         if x is not None:
-            own[:, :width] = torch.as_tensor(x).view(len(whole), width)
+            own[:, :width] = torch.as_tensor(x)
         self._all_gather(shares)
         torch.cat([shares[shard, :, :width] for shard, width in enumerate(widths)], 1, out=whole)
 
@@ -48,16 +63,16 @@ class Collectives:
         torch.sum(shares, 0, out=whole)  # adding zeros rounds nothing
 
     def receive(self, rows: int) -> None:
-        self._receive(self._mailbox[:rows], self._rank.index - self._shards)
+        self._receive(self._inbox[:rows], self._rank.index - self._shards)
 
-    def read_mailbox(self, x: None, out: Any) -> None:
-        torch.as_tensor(out).copy_(self._mailbox[: len(out)])
+    def read_inbox(self, x: None, out: Any) -> None:
+        torch.as_tensor(out).copy_(self._inbox[: len(out)])
 
-    def write_mailbox(self, x: Any, out: Any) -> None:
-        self._mailbox[: len(x)] = torch.as_tensor(x)
+    def write_outbox(self, x: Any, out: Any) -> None:
+        self._outbox[: len(x)] = torch.as_tensor(x)
 
     def send(self, rows: int) -> None:
-        self._send(self._mailbox[:rows].clone(), self._rank.index + self._shards)
+        self._send(self._outbox[:rows].clone(), self._rank.index + self._shards)
 
     def _connect(self, device: torch.device) -> None:
         rank, ranks = self._rank, self._rank.grid.ranks
@@ -77,7 +92,6 @@ class Collectives:
         firsts = range(0, ranks, self._shards)
         groups = [dist.new_group(list(range(n, n + self._shards)), PATIENCE) for n in firsts]
         self._group = groups[rank.stage]
-        dist.barrier()
 
     def _all_gather(self, shares: torch.Tensor) -> None:
         """Fill in the other ranks' shares."""

@@ -1,5 +1,7 @@
 """A worker process: answers each command on its socket, in order, until the socket closes."""
 
+import atexit
+import gc
 import os
 import socket
 import sys
@@ -9,10 +11,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from stanchion.types.config import Rank, WorkerConfig
 from stanchion.types.errors import StartupError, WorkerLostError
-from stanchion.types.step import Drawn
+from stanchion.types.step import Drawn, LateMasks
+from stanchion.types.worker import Rank, WorkerConfig
 from stanchion.worker import wire
+from stanchion.worker.deltas import StepDecoder
 from stanchion.worker.lifetime import die_with_parent
 from stanchion.worker.runner import Runner
 
@@ -21,22 +24,26 @@ HEARTBEAT_SECONDS = 0.5
 BYSTANDER_SECONDS = 0.3
 
 
-class Service:
+class WorkerService:
     def __init__(
         self, channel: socket.socket, make_runner: Callable[[WorkerConfig], Runner]
     ) -> None:
         self._channel, self._make_runner = channel, make_runner
         self._runner: Runner | None = None
         self._rank = Rank()
+        self._steps = StepDecoder()
+        self._commands = self._read_commands()
+        self._put_back: wire.Command | None = None
         self._sending = threading.Lock()
         # Waits for a device that runs ahead, and answers in order, while the next step is queued.
         self._waiter: ThreadPoolExecutor | None = None
 
     def run(self) -> None:
         threading.Thread(target=self._report_progress, daemon=True).start()
-        commands = self._channel.makefile("rb")
-        while header := commands.read(wire.LENGTH.size):
-            command = wire.decode_command(commands.read(*wire.LENGTH.unpack(header)))
+        while command := self._put_back or next(self._commands, None):
+            self._put_back = None
+            if isinstance(command, wire.Mask):
+                continue  # its step failed before it asked
             try:
                 answer: wire.Report | Iterator[Drawn] = self._answer(command)
             except Exception as error:
@@ -48,6 +55,18 @@ class Service:
                 self._send_when_ready(answer)
             else:
                 self._waiter.submit(self._send_when_ready, answer)
+
+    def _read_commands(self) -> Iterator[wire.Command]:
+        stream = self._channel.makefile("rb")
+        while header := stream.read(wire.LENGTH.size):
+            yield wire.decode_command(stream.read(*wire.LENGTH.unpack(header)))
+
+    def _await_masks(self) -> LateMasks:
+        command = next(self._commands, None)
+        if isinstance(command, wire.Mask):
+            return command.masks
+        self._put_back = command
+        return LateMasks([])
 
     def _send_when_ready(self, answer: wire.Report | Iterator[Drawn]) -> None:
         if not isinstance(answer, wire.Message):
@@ -82,10 +101,16 @@ class Service:
         assert self._runner is not None
         if isinstance(command, wire.Allocate):
             self._runner.allocate(command.cache)
+            gc.freeze()  # or the device would idle while a full collection walked all of PyTorch
+            atexit.register(gc.unfreeze)  # or Triton would report leaks
             return wire.Allocated()
+        if isinstance(command, wire.Copy):
+            return wire.Copied(self._runner.transfer(command.transfer))
+        assert isinstance(command, wire.Execute)
+        step = self._steps.decode(command)
         if self._waiter is not None:
-            return self._runner.queue(command.step)
-        return wire.Executed(self._runner.execute(command.step))
+            return self._runner.queue(step, self._await_masks)
+        return wire.Executed(self._runner.execute(step))
 
     def _report_progress(self) -> None:
         """Speaks only when the kernels have advanced: a live thread proves nothing about them.
@@ -112,6 +137,6 @@ def main(make_runner: Callable[[WorkerConfig], Runner] = Runner) -> None:
     """Serve the engine on the socket whose descriptor is the last argument."""
     die_with_parent()
     try:
-        Service(socket.socket(fileno=int(sys.argv[-1])), make_runner).run()
+        WorkerService(socket.socket(fileno=int(sys.argv[-1])), make_runner).run()
     except ConnectionError:
         return

@@ -1,11 +1,15 @@
 """The messages between the engine and a worker: MessagePack, each behind its length."""
 
 import struct
+from array import array
 
 import msgspec
 
-from stanchion.types.config import CacheShape, Device, WorkerConfig
-from stanchion.types.step import Drawn, Step
+from stanchion.types.cache import CacheShape
+from stanchion.types.moves import Moves
+from stanchion.types.step import Drawn, Insert, LateMasks, PageIds, Sampler
+from stanchion.types.transfer import Receipt, Transfer
+from stanchion.types.worker import Device, WorkerConfig
 
 LENGTH = struct.Struct("<Q")
 
@@ -22,8 +26,57 @@ class Allocate(Message):
     cache: CacheShape
 
 
+class SentSpan(msgspec.Struct, array_like=True, gc=False):
+    """A Span, less the pages of its first table that the worker has for its seat.
+
+    Its sequences are tuples, since an empty one need not be made.
+    """
+
+    start: int
+    tokens: list[int]
+    kept_pages: int
+    added_pages: bytes  # int32
+    other_tables: tuple[PageIds, ...]
+    scored: int
+    joined: tuple[tuple[int, int], ...]
+    coordinates: bytes
+    inserts: tuple[Insert, ...]
+    adapter: int
+    guesses: int
+    next_token: int
+    least_chance: float
+    seat: int
+
+
+class SentDraw(msgspec.Struct, array_like=True, gc=False):
+    """A Draw, with no sampler if it is that of the last in its seat."""
+
+    seat: int
+    sampler: Sampler | None
+    position: int
+    target: int
+    top_logprobs: int
+    history: bytes
+    mask: bytes
+    awaits_mask: bool
+
+
 class Execute(Message):
-    step: Step
+    """A step, as `deltas` writes it."""
+
+    spans: list[SentSpan]
+    draws: list[SentDraw]
+    moves: Moves
+
+
+class Mask(Message):
+    """Has no answer of its own. Any other command in its place stands for no masks."""
+
+    masks: LateMasks
+
+
+class Copy(Message):
+    transfer: Transfer
 
 
 class Loaded(Message):
@@ -36,6 +89,10 @@ class Allocated(Message):
 
 class Executed(Message):
     results: list[Drawn]
+
+
+class Copied(Message):
+    receipt: Receipt
 
 
 class Failed(Message):
@@ -54,12 +111,13 @@ class Lost(Message):
     reason: str
 
 
-Command = Load | Allocate | Execute
-Answer = Loaded | Allocated | Executed | Failed
+Command = Load | Allocate | Execute | Mask | Copy
+Answer = Loaded | Allocated | Executed | Copied | Failed
 Report = Answer | Working | Lost
 
-encode = msgspec.msgpack.encode
-decode_command = msgspec.msgpack.Decoder(Command).decode
+# Page tables cross as raw int32.
+encode = msgspec.msgpack.Encoder(enc_hook=memoryview).encode
+decode_command = msgspec.msgpack.Decoder(Command, dec_hook=lambda _, raw: array("i", raw)).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
 
 

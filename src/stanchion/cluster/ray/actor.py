@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import os
 import socket
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import TypeVar
@@ -11,13 +12,14 @@ from typing import TypeVar
 import ray
 
 from stanchion.cluster.process import (
-    INTERFACE_VARIABLES,
     LOOPBACK,
     LOOPBACK_INTERFACE,
     WORKER_COMMAND,
     start_ranks,
+    use_interface,
 )
-from stanchion.types.config import Rank
+from stanchion.cluster.ray import VISIBLE_DEVICES
+from stanchion.types.worker import Rank
 from stanchion.worker import wire
 
 T = TypeVar("T")
@@ -40,7 +42,9 @@ class StageActor:
     async def start(self, ranks: list[Rank], address: str) -> None:
         if ranks[0].index == 0:
             ranks[0] = replace(ranks[0], listener=self._listener.fileno())
-        started = start_ranks(ranks, WORKER_COMMAND, _interfaces(address), self._reports.put_nowait)
+        reserved = ray.get_runtime_context().get_accelerator_ids()
+        variables = _interfaces(address) | visible_devices(reserved)
+        started = start_ranks(ranks, WORKER_COMMAND, variables, self._reports.put_nowait)
         self._send = await self._resources.enter_async_context(started)
 
     async def send(self, commands: list[bytes]) -> None:
@@ -51,14 +55,20 @@ class StageActor:
         return [wire.encode(report) for report in await take_all(self._reports)]
 
 
+def visible_devices(reserved: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Ray sets these itself, but not on a node that has RAY_EXPERIMENTAL_NOSET_* for them."""
+    held = {variable: reserved.get(resource) for resource, variable in VISIBLE_DEVICES.items()}
+    return {variable: ",".join(ids) for variable, ids in held.items() if ids}
+
+
 def _interfaces(address: str) -> dict[str, str]:
     """Ranks talk on the interface that Ray uses, unless the node's environment names another."""
     if address == LOOPBACK:
-        return dict.fromkeys(INTERFACE_VARIABLES, LOOPBACK_INTERFACE)
+        return use_interface(LOOPBACK_INTERFACE)
     psutil = importlib.import_module("psutil")  # importing Ray puts its own copy on the path
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
-            return {variable: os.environ.get(variable, name) for variable in INTERFACE_VARIABLES}
+            return {key: os.environ.get(key, value) for key, value in use_interface(name).items()}
     return {}
 
 

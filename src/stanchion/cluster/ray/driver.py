@@ -10,49 +10,43 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from stanchion.cluster.child import read_body
-from stanchion.cluster.group import Deliver
+from stanchion.cluster.group import Deliver, Place
 from stanchion.cluster.merge import merge_reports
 from stanchion.cluster.process import LOOPBACK
 from stanchion.cluster.ray import placement
 from stanchion.cluster.ray.actor import StageActor, take_all
-from stanchion.types.config import Grid, WorkerConfig
 from stanchion.types.errors import StartupError
+from stanchion.types.worker import Grid, WorkerConfig
 from stanchion.worker import wire
 from stanchion.worker.lifetime import die_with_parent
 
 PLACING_SECONDS = 180  # for which placing counts as progress
 
 
-def place(grid: Grid, config: WorkerConfig) -> tuple[list[Any], str]:
+def start_stages(place: Place, config: WorkerConfig) -> tuple[list[Any], str]:
     """An actor for each stage, with its ranks started, and the kind of device that they hold."""
     placement.connect()
     nodes = placement.live_nodes()
     device = placement.choose_device(config, nodes)
-    bundle = placement.stage_bundle(grid, device, nodes)
-    group, others = placement.reserve(bundle, grid.stages), dict(bundle)
-    remote: Any = ray.remote(
-        num_cpus=others.pop("CPU", 0), num_gpus=others.pop("GPU", 0), resources=others
-    )(StageActor)
-    actors = [
-        remote.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, stage)).remote()
-        for stage in range(grid.stages)
-    ]
-    _start_ranks(grid, actors)
+    if device in placement.RESOURCES:
+        options, neighbours = placement.reserve(place.grid, device, nodes), placement.Neighbours()
+    else:
+        options, neighbours = placement.spread(place, nodes)
+    remote: Any = ray.remote(num_cpus=0)(StageActor)
+    actors = [remote.options(**own).remote() for own in options]
+    _start_ranks(place.grid, actors, neighbours)
     return actors, device
 
 
-def _start_ranks(grid: Grid, actors: list[Any]) -> None:
-    addresses = ray.get([actor.address.remote() for actor in actors])
-    if len(set(addresses)) == 1:
-        addresses = [LOOPBACK] * len(actors)
+def _start_ranks(grid: Grid, actors: list[Any], neighbours: placement.Neighbours) -> None:
+    hosts = ray.get([actor.address.remote() for actor in actors])
+    addresses = [LOOPBACK] * len(actors) if len(set(hosts)) == 1 else hosts
     meeting_point = addresses[0], ray.get(actors[0].listen.remote(addresses[0]))
-    stages = zip(
-        actors, placement.stage_ranks(grid, addresses, meeting_point), addresses, strict=True
-    )
-    ray.get([actor.start.remote(ranks, address) for actor, ranks, address in stages])
+    ranks = placement.stage_ranks(grid, hosts, meeting_point, neighbours)
+    stages = zip(actors, ranks, addresses, strict=True)
+    ray.get([actor.start.remote(own, address) for actor, own, address in stages])
 
 
 class Relay:
@@ -79,7 +73,7 @@ class Relay:
                 self._deliver(wire.decode_report(report))
 
 
-async def drive(grid: Grid, channel: socket.socket) -> None:
+async def drive(place: Place, channel: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=channel, limit=1 << 24)
 
     def deliver(report: wire.Report) -> None:
@@ -87,7 +81,7 @@ async def drive(grid: Grid, channel: socket.socket) -> None:
 
     load = wire.decode_command(await read_body(reader))
     assert isinstance(load, wire.Load)
-    placing = asyncio.create_task(asyncio.to_thread(place, grid, load.config))
+    placing = asyncio.create_task(asyncio.to_thread(start_stages, place, load.config))
     for _ in range(PLACING_SECONDS):
         deliver(wire.Working())
         if (await asyncio.wait([placing], timeout=1))[0]:
@@ -117,9 +111,10 @@ def _last_line(error: Exception) -> str:
 
 def main() -> None:
     die_with_parent()
-    tensor_size, stages, descriptor = map(int, sys.argv[1:])
+    tensor_size, stages, replica, replicas, descriptor = map(int, sys.argv[1:])
+    place = Place(Grid(tensor_size, stages), replica, replicas)
     with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):  # the engine is gone
-        asyncio.run(drive(Grid(tensor_size, stages), socket.socket(fileno=descriptor)))
+        asyncio.run(drive(place, socket.socket(fileno=descriptor)))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,89 @@
+"""Steps cross the socket without what the worker has heard before, so they do not grow.
+
+Both ends remember each seat's block table and sampler, and see the same steps in the same order.
+What comes out is the whole step again, so nothing else knows: a step that fails is repeated as
+any other is. A new worker needs a new encoder.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stanchion.types.step import GREEDY, Draw, PageIds, Sampler, Span, Step
+from stanchion.worker.wire import Execute, SentDraw, SentSpan
+
+
+@dataclass(slots=True)
+class Told:
+    """What the worker has for a seat."""
+
+    table: Sequence[int] = ()
+    pages: int = 0  # of that table, which may have grown since
+    sampler: Sampler = GREEDY
+
+
+class StepEncoder:
+    def __init__(self) -> None:
+        self._seats: defaultdict[int, Told] = defaultdict(Told)
+
+    def encode(self, step: Step) -> Execute:
+        spans, draws, unsent = [], [], iter(step.draws)
+        for span in step.spans:
+            told, table = self._seats[span.seat], span.tables[0]
+            others = tuple(span.tables[1:]) if len(span.tables) > 1 else ()
+            kept = told.pages if table is told.table else 0
+            told.table, told.pages = table, len(table)
+            added = array("i", table[kept:]).tobytes() if kept < told.pages else b""
+            spans.append(
+                SentSpan(
+                    span.start, span.tokens, kept, added, others, span.scored, tuple(span.joined),
+                    span.coordinates, tuple(span.inserts), span.adapter, span.guesses,
+                    span.next_token, span.least_chance, span.seat,
+                )
+            )  # fmt: skip
+            for _ in range(span.scored):
+                draw = next(unsent)
+                sampler = None if draw.sampler is told.sampler else draw.sampler
+                told.sampler = draw.sampler
+                draws.append(
+                    SentDraw(
+                        span.seat, sampler, draw.position, draw.target, draw.top_logprobs,
+                        draw.history, draw.mask, draw.awaits_mask,
+                    )
+                )  # fmt: skip
+        return Execute(spans, draws, step.moves)
+
+
+class StepDecoder:
+    def __init__(self) -> None:
+        self._tables: dict[int, array[int]] = {}
+        self._samplers: defaultdict[int, Sampler] = defaultdict(lambda: GREEDY)
+
+    def decode(self, sent: Execute) -> Step:
+        spans = []
+        for span in sent.spans:
+            if not span.kept_pages:
+                self._tables[span.seat] = array("i")
+            table = self._tables[span.seat]
+            if span.added_pages:
+                table.frombytes(span.added_pages)
+            tables: list[PageIds] = [table, *span.other_tables]
+            spans.append(
+                Span(
+                    span.start, span.tokens, tables, span.scored, span.joined, span.coordinates,
+                    span.inserts, span.adapter, span.guesses, span.next_token, span.least_chance,
+                    span.seat,
+                )
+            )  # fmt: skip
+        draws, samplers = [], self._samplers
+        for draw in sent.draws:
+            if draw.sampler is not None:
+                samplers[draw.seat] = draw.sampler
+            draws.append(
+                Draw(
+                    samplers[draw.seat], draw.position, draw.target, draw.top_logprobs,
+                    draw.history, draw.mask, draw.awaits_mask,
+                )
+            )  # fmt: skip
+        return Step(spans, draws, sent.moves)

@@ -1,0 +1,261 @@
+"""Guesses the tokens that follow a pass, with a draft model or a head on a back end of its own.
+
+Nothing here need be exact: a wrong guess costs time, and changes no token.
+"""
+
+import itertools
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stanchion.backends.protocol import Backend
+from stanchion.backends.registry import make_backend
+from stanchion.checkpoint.source import Floats, WeightSource
+from stanchion.core.constraints import bit_set
+from stanchion.models.heads import DraftHead
+from stanchion.ops import Program, costs
+from stanchion.parallel.drafts import DraftShare, can_lag
+from stanchion.types.cache import CacheShape
+from stanchion.types.errors import WorkerLostError
+from stanchion.types.step import LAST_SAMPLED, NO_TOKEN, Draw, Drawn, Span
+from stanchion.types.worker import Device, WorkerConfig
+from stanchion.worker.chains import Chain, chains_of
+from stanchion.worker.ledger import Ledger
+from stanchion.worker.passes import cut_into_passes, scored_rows, with_spare_pages
+
+log = logging.getLogger(__name__)
+
+
+class Feed(NamedTuple):
+    """Rows for the draft to compute. If the chain wants more, the last gives its next guess."""
+
+    chain: Chain
+    start: int
+    tokens: list[int]
+
+
+class Proposer(ABC):
+    """It keeps its caches in the target's pages, so it shares their tables and their reuse."""
+
+    def __init__(
+        self, share: DraftShare, program: Program, source: WeightSource, config: WorkerConfig
+    ) -> None:
+        self._source, self._is_split = source, share.rank.grid.ranks > 1
+        self._backend = make_backend(program, replace(config, rank=share.rank, adapter_slots=0))
+        self._kinds = {(c.reach, c.is_recurrent) for c in costs.caches(share.model.trace.calls)}
+        self._mask = b""
+        self._has_failed = False
+        self._sampled: dict[int, int] = {}  # the token that follows each seat's last span
+
+    @property
+    def progress(self) -> int:
+        return self._backend.progress
+
+    def load(self, target: Device) -> Device:
+        """The target's report, with the draft in it."""
+        self._device = own = self._backend.load(self._source)
+        return replace(
+            target,
+            weight_bytes=target.weight_bytes + own.weight_bytes,
+            draft_bytes=own.weight_bytes,
+            cache_bytes=min(target.cache_bytes, own.cache_bytes),
+        )
+
+    def allocate(self, cache: CacheShape) -> None:
+        self._groups = sorted(cache.group_index(*kind) for kind in self._kinds)
+        groups = tuple(cache.groups[index] for index in self._groups)
+        pages = tuple(cache.pages[index] for index in self._groups)
+        self._cache = replace(cache, groups=groups, pages=pages)
+        self._backend.allocate(with_spare_pages(self._cache))
+
+    def follow(
+        self, target: Backend, spans: list[Span], draws: list[Draw], results: list[Drawn]
+    ) -> list[Drawn]:
+        """The results of the target's last pass, with the guesses that its spans asked for."""
+        chains = list(chains_of(list(map(self._filled_in, spans)), draws, results))
+        self._sampled.update((chain.span.seat, chain.next_token) for chain in chains)
+        try:
+            self._guess(*self._open(chains, target))
+        except Exception as error:
+            # A rank cannot drop out of its group's collectives, nor go on with a broken device.
+            if self._is_split or isinstance(error, WorkerLostError):
+                raise
+            if not self._has_failed:
+                log.exception("The draft failed. Replies go on, with no drafts wherever it does")
+            self._has_failed = True
+            for chain in (chain for chain in chains if chain.wants_more):
+                chain.guesses.append(NO_TOKEN)
+        for chain in chains:
+            if chain.result is not None:
+                results[chain.result] = results[chain.result]._replace(guesses=chain.guesses)
+        return results
+
+    def _filled_in(self, span: Span) -> Span:
+        if span.tokens[0] != LAST_SAMPLED:
+            return span
+        return replace(span, tokens=[self._sampled.get(span.seat, 0)])
+
+    @abstractmethod
+    def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], Floats | None]:
+        """The first round's feeds, and their given rows."""
+
+    def _guess(self, feeds: list[Feed], given: Floats | None) -> None:
+        while feeds:
+            results, states = self._run(feeds, given)
+            guessing, feeds, kept = [feed for feed in feeds if feed.chain.wants_more], [], []
+            for index, (feed, drawn) in enumerate(zip(guessing, results, strict=True)):
+                feed.chain.add(drawn)
+                if feed.chain.wants_more:
+                    feeds.append(Feed(feed.chain, feed.start + len(feed.tokens), [drawn.token]))
+                    kept.append(index)
+            given = np.concatenate(states)[kept] if feeds and states else None
+
+    def _run(self, feeds: list[Feed], given: Floats | None) -> tuple[list[Drawn], list[Floats]]:
+        """For those that want a guess: that, and the rows to give with it."""
+        backend, results, states, done = self._backend, list[Drawn](), list[Floats](), 0
+        draws = (feed.chain.next_draw(self._mask) for feed in feeds if feed.chain.wants_more)
+        for spans in cut_into_passes(list(map(self._span, feeds)), self._cache, backend.max_rows):
+            first, done = done, done + sum(len(span.tokens) for span in spans)
+            backend.forward(spans, None if given is None else given[first:done])
+            scored = scored_rows(spans)
+            for at in range(0, len(scored), backend.max_draws):
+                rows = scored[at : at + backend.max_draws]
+                results += backend.draw(rows, list(itertools.islice(draws, len(rows))))
+                states += self._fed_back(rows)
+        return results, states
+
+    def _fed_back(self, rows: list[int]) -> list[Floats]:
+        return []
+
+    def _span(self, feed: Feed) -> Span:
+        span, tables = feed.chain.span, []
+        for index, group in zip(self._groups, self._cache.groups, strict=True):
+            table, skipped = span.tables[index], group.first_page(span.start)
+            if group.reach is not None:
+                last = group.pages_for(feed.start + len(feed.tokens))
+                table = table[group.first_page(feed.start) - skipped : last - skipped]
+            tables.append(table)
+        return Span(feed.start, feed.tokens, tables, int(feed.chain.wants_more), seat=span.seat)
+
+    def read_pages(self, group: int, pages: Sequence[int]) -> list[bytes]:
+        """Its part of each, by the target's numbers. It may have none."""
+        if group not in self._groups:
+            return [b""] * len(pages)
+        return self._backend.read_pages(self._groups.index(group), pages)
+
+    def write_pages(self, group: int, pages: Sequence[int], contents: Sequence[bytes]) -> None:
+        if group in self._groups:
+            self._backend.write_pages(self._groups.index(group), pages, contents)
+
+
+class SteadyProposer(Proposer):
+    """A draft model that computes every row that the target does."""
+
+    def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], None]:
+        return [
+            Feed(c, c.span.start, c.tokens + [c.next_token] * c.wants_more) for c in chains
+        ], None
+
+
+class LaggingProposer(Proposer):
+    """A draft model that rests until guesses are wanted, and then computes what it missed."""
+
+    def allocate(self, cache: CacheShape) -> None:
+        super().allocate(cache)
+        self._ledger = Ledger(cache.pages[0], cache.groups[0].page_size)
+
+    def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], None]:
+        ledger, feeds, budget = self._ledger, [], self._device.step_tokens
+        for chain in chains:
+            tokens = chain.tokens + [chain.next_token] * chain.wants_more
+            ledger.write(chain.span.tables[0], chain.span.start, tokens)
+        for chain in (chain for chain in chains if chain.wants_more):
+            table, last = chain.span.tables[0], chain.span.start + len(chain.rows)
+            start = ledger.first_missing(table, last)
+            # Full pages may be shared, so they go in a pass of their own. A long lag takes steps.
+            own = chain.span.start - chain.span.start % ledger.page_size
+            if (count := min(own - start, budget)) > 0:
+                silent = replace(chain, draw=None)
+                self._run([Feed(silent, start, ledger.tokens(table, start, start + count))], None)
+                start, budget = start + count, budget - count
+            if start >= own:
+                feeds.append(Feed(chain, start, ledger.tokens(table, start, last + 1)))
+        return feeds, None
+
+    def _run(self, feeds: list[Feed], given: Floats | None) -> tuple[list[Drawn], list[Floats]]:
+        outputs = super()._run(feeds, given)
+        for chain, start, tokens in feeds:
+            self._ledger.write(chain.span.tables[0], start, tokens)
+            self._ledger.mark_drafted(chain.span.tables[0], start, start + len(tokens))
+        return outputs
+
+    def read_pages(self, group: int, pages: Sequence[int]) -> list[bytes]:
+        contents = super().read_pages(group, pages)
+        if group:
+            return contents
+        return [self._ledger.read_page(p) + own for p, own in zip(pages, contents, strict=True)]
+
+    def write_pages(self, group: int, pages: Sequence[int], contents: Sequence[bytes]) -> None:
+        if not group:
+            size = len(self._ledger.read_page(0))
+            super().write_pages(group, pages, [content[size:] for content in contents])
+            for page, content in zip(pages, contents, strict=True):
+                self._ledger.write_page(page, content[:size])
+
+
+class HeadProposer(Proposer):
+    """A head reads the target's states, which last only for the pass. So it follows every row."""
+
+    def __init__(
+        self, share: DraftShare, program: Program, source: WeightSource, config: WorkerConfig
+    ) -> None:
+        super().__init__(share, program, source, config)
+        assert isinstance(share.model, DraftHead)
+        self._head = head = share.model
+        if head.vocabulary:
+            self._mask = bit_set(head.vocabulary).to_bytes(-(-head.vocab_size // 8), "little")
+
+    def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], Floats]:
+        head, rows = self._head, [row for chain in chains for row in chain.rows]
+        given = np.zeros((len(rows), head.given_width), np.float32)
+        given[:, : head.tap_width] = target.streams(rows)[:, : head.tap_width]
+        return [Feed(c, c.span.start, [*c.tokens[1:], c.next_token]) for c in chains], given
+
+    def _fed_back(self, rows: list[int]) -> list[Floats]:
+        head = self._head
+        given = np.zeros((len(rows), head.given_width), np.float32)
+        given[:, -head.state_width :] = self._backend.streams(rows)[:, : head.state_width]
+        return [given]
+
+
+def make_proposer(share: DraftShare, source: WeightSource, config: WorkerConfig) -> Proposer | None:
+    """None on a rank that has no part in the draft."""
+    if share.program is None:
+        return None
+    if isinstance(share.model, DraftHead):
+        return HeadProposer(share, share.program, source, config)
+    kind = LaggingProposer if can_lag(share.model, share.rank.grid.ranks) else SteadyProposer
+    return kind(share, share.program, source, config)
+
+
+class JointPages:
+    """The target's and the draft's parts of each page, as one."""
+
+    def __init__(self, target: Backend, proposer: Proposer) -> None:
+        self._target, self._proposer = target, proposer
+        self._sizes: dict[int, int] = {}  # of the target's part, by group
+
+    def read_pages(self, group: int, pages: Sequence[int]) -> list[bytes]:
+        parts = self._target.read_pages(group, pages), self._proposer.read_pages(group, pages)
+        return [theirs + own for theirs, own in zip(*parts, strict=True)]
+
+    def write_pages(self, group: int, pages: Sequence[int], contents: Sequence[bytes]) -> None:
+        if group not in self._sizes:
+            self._sizes[group] = len(self._target.read_pages(group, [0])[0])
+        size = self._sizes[group]
+        self._target.write_pages(group, pages, [content[:size] for content in contents])
+        self._proposer.write_pages(group, pages, [content[size:] for content in contents])

@@ -1,3 +1,0 @@
-from tests.models.conftest import family
-
-__all__ = ["family"]
