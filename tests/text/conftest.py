@@ -3,13 +3,20 @@ import json
 import pytest
 import tokenizers
 
-from stanchion.hub import model_folder
-from tests.support.tiny import REAL_MODEL, STORY
+from stanchion.checkpoint.hub import model_folder
+from stanchion.text.tokenizer import Tokenizer
+from tests.support.tiny import REAL_MODEL, STORY, save_tokenizer
 
 
 @pytest.fixture(scope="session")
 def real_folder():
     return model_folder(REAL_MODEL, None, None)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    save_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"))
+    return Tokenizer(folder)
 
 
 @pytest.fixture

@@ -1,13 +1,18 @@
 import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stanchion import StructuredOutputsParams
-from stanchion.text.grammar import FollowsGrammar, Grammar, GrammarCompiler
-from stanchion.text.layout import PLAIN
-from stanchion.text.reasoning import ThinkingBudget
-from stanchion.text.rules import rules_for
+from stanchion.core.constraints import BadWords
+from stanchion.text.formats.budget import ThinkingBudget
+from stanchion.text.formats.plan import PLAIN
+from stanchion.text.formats.table import THINK
+from stanchion.text.grammar.compiler import FollowsGrammar, Grammar, GrammarCompiler
+from stanchion.text.grammar.rules import rules_for
 from stanchion.text.tokenizer import Tokenizer
+from stanchion.types.errors import InvalidRequestError
 from stanchion.types.request import ANY_TOKEN
 from tests.support.agents import DEAD_END
 from tests.support.tiny import EOS
@@ -65,8 +70,68 @@ def test_a_draft_that_meets_a_dead_end_does_no_harm(tiny):
 
 def test_a_thinking_budget_waits_for_a_whole_character(tiny):
     tokenizer = Tokenizer(tiny)
-    budget, script, tokens = ThinkingBudget(tokenizer, 2), tokenizer.encode("x😀yz"), []
+    budget, script, tokens = (
+        ThinkingBudget(tokenizer, THINK.reasoning.region, True, 2),
+        tokenizer.encode("x😀yz"),
+        [],
+    )
     while script:
         allowed = budget.allowed(tokens)
         tokens.append(script.pop(0) if allowed == ANY_TOKEN else members(allowed)[0])
     assert tokenizer.decode(tokens) == "x😀</think>yz"
+
+
+@pytest.mark.parametrize(
+    "text, forces", [("<think>abc", True), ("abcdefghij", False), ("<think></think>abc", False)]
+)
+def test_a_thinking_budget_binds_only_reasoning_that_is_open(tokenizer, text, forces):
+    budget = ThinkingBudget(tokenizer, THINK.reasoning.region, False, 2)
+    assert budget.allowed(tokenizer.encode("<think>a</think>")) == ANY_TOKEN  # a rejected draft
+    wanted = 1 << tokenizer.token_id("<") if forces else ANY_TOKEN
+    assert budget.allowed(tokenizer.encode(text)) == wanted
+
+
+WORDS = st.lists(st.integers(0, 2), min_size=1, max_size=4)
+
+
+@given(st.lists(WORDS, max_size=8), st.lists(st.integers(0, 2), max_size=6))
+def test_bad_words_ban_exactly_the_tokens_that_would_complete_one(words, generated):
+    banned = {t for t in range(3) for word in words if [*generated, t][-len(word) :] == word}
+    assert members(~BadWords(words).allowed(generated)) == sorted(banned)
+
+
+class Watched(list):
+    """Counts the tokens that are read from it."""
+
+    read = 0
+
+    def __getitem__(self, index):
+        found = super().__getitem__(index)
+        self.read += len(found) if isinstance(index, slice) else 1
+        return found
+
+    def __iter__(self):
+        return iter(self[:])
+
+
+def test_no_constraint_reads_a_long_reply_again_at_each_step(tokenizer):
+    token = tokenizer.token_id("a")
+    for constraint in (
+        FollowsGrammar(compiled(tokenizer, regex="[ab]*"), 1 << EOS, False),
+        ThinkingBudget(tokenizer, THINK.reasoning.region, True, 5000),
+        BadWords([[token] * 9 + [3]]),
+    ):
+        constraint.allowed([token] * 5000)
+        constraint.allowed(generated := Watched([token] * 5001))
+        assert 0 < generated.read < 300
+
+
+def test_a_refused_grammar_is_tried_only_once(tokenizer, monkeypatch):
+    compiler = GrammarCompiler(tokenizer, tokenizer.size, EOS, tokenizer.special_ids)
+    rules = rules_for(StructuredOutputsParams(regex="[a-"), PLAIN, "shape")
+    with pytest.raises(InvalidRequestError) as first:
+        compiler.compile(rules)
+    monkeypatch.delattr("subprocess.run")
+    with pytest.raises(InvalidRequestError) as again:
+        Grammar(compiler, rules)
+    assert (str(again.value), again.value.param) == (str(first.value), "shape")

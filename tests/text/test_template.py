@@ -1,12 +1,15 @@
 import shutil
+import weakref
+from contextlib import nullcontext
 
 import pytest
 import transformers
 
-from stanchion.text.messages import normalise
-from stanchion.text.template import Chat, ChatTemplate
+from stanchion.text.chat import Chat, ChatFormat
+from stanchion.text.template import ChatTemplate
 from stanchion.text.tokenizer import Tokenizer
 from stanchion.types.errors import InvalidRequestError, StartupError
+from tests.support.garbage import uncollected
 from tests.support.tiny import edit_json
 
 TALK = [{"role": "user", "content": "Hi <é>"}, {"role": "assistant", "content": "Well, "}]
@@ -26,7 +29,8 @@ BUSY_TEMPLATE = """{{ eos_token }}{{ strftime_now("%Y") }}
 
 
 def load(folder, override=None):
-    return ChatTemplate.load(folder, Tokenizer(folder), override)
+    tokenizer = Tokenizer(folder)
+    return ChatFormat(ChatTemplate.load(folder, tokenizer, override), tokenizer)
 
 
 @pytest.mark.parametrize("layout", ["real", "file", "named"])
@@ -50,7 +54,7 @@ def test_prompts_agree_with_transformers(real_folder, tiny, tmp_path, layout, to
         mood="calm",
     )
     chat = Chat(TALK, tools, None, not continues, continues, {"mood": "calm"})
-    assert load(folder).render(chat) == wanted
+    assert load(folder).render(chat).text == wanted
 
 
 @pytest.mark.parametrize(
@@ -72,22 +76,21 @@ def test_a_broken_or_missing_template_is_named(tiny):
     with pytest.raises(StartupError, match=r"cannot read the chat template absent\.jinja"):
         load(tiny, "absent.jinja")
     with pytest.raises(InvalidRequestError, match="--chat-template"):
-        ChatTemplate({}, {}).render(Chat(TALK))
+        ChatFormat(ChatTemplate({}, {}), Tokenizer(tiny)).render(Chat(TALK))
 
 
-def test_messages_are_brought_into_the_templates_form():
-    calls = [{"function": {"name": "f", "arguments": text}} for text in ('{"a": 1}', "{oops")]
-    messages = [
-        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
-        {"role": "developer", "content": "be brief"},
-        {"role": "assistant", "content": None, "tool_calls": calls},
-        {"role": "assistant", "content": "c", "tool_calls": [], "name": None},
-    ]
-    parsed = [{"function": {"name": "f", "arguments": value}} for value in ({"a": 1}, {})]
-    assert normalise(messages, keep_developer=False) == [
-        {"role": "system", "content": "be brief"},
-        {"role": "user", "content": "a\nb"},
-        {"role": "assistant", "content": "", "tool_calls": parsed},
-        {"role": "assistant", "content": "c"},
-    ]
-    assert normalise(messages, keep_developer=True)[1]["role"] == "developer"
+@pytest.mark.parametrize("ending", ["", "{{ raise_exception('no') }}"])
+def test_macros_do_not_keep_the_conversation_until_a_collection(ending):
+    class Conversation(list):
+        pass
+
+    source = """{% set all = messages %}
+    {% macro count(m) %}{{ all | length if m is mapping else count(m[0]) }}{% endmacro %}
+    {{- count(messages) }}"""
+    template, talk = ChatTemplate({"default": source + ending}, {}), Conversation(TALK)
+    kept = weakref.ref(talk)
+    with uncollected():
+        with pytest.raises(InvalidRequestError) if ending else nullcontext():
+            assert template.fill("default", talk, {}) == "2"
+        del talk
+        assert kept() is None

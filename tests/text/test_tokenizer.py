@@ -5,9 +5,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stanchion.text.detokenizer import Detokenizer, partial_match
+from stanchion.text.detokenizer import Detokenizer, TextRules
 from stanchion.text.tokenizer import Tokenizer
-from tests.support.tiny import STORY, edit_json
+from tests.support.tiny import STORY, edit_json, save_tokenizer
 
 TEXTS = [
     STORY,
@@ -60,7 +60,9 @@ def test_sentencepiece_settings_agree_with_transformers(sentencepiece_folder, se
 
 
 def detokenize(tokenizer, ids, stops=(), keep_stop=False):
-    detokenizer = Detokenizer(tokenizer, sorted(stops), tokenizer.special_ids, keep_stop)
+    detokenizer = Detokenizer(
+        TextRules(tokenizer, stops, tokenizer.special_ids, keep_stop), tokenizer
+    )
     pieces = []
     for token in ids:
         text, stop = detokenizer.push(token)
@@ -77,9 +79,40 @@ def test_sentencepiece_text_continues_its_prompt(sentencepiece_folder):
     assert "🙂" in pieces
 
 
-@pytest.fixture(scope="module")
-def tokenizer(tiny):
-    return Tokenizer(tiny)
+def test_a_new_turn_does_not_start_with_the_word_marker(sentencepiece_folder, tokenizer):
+    marked = Tokenizer(sentencepiece_folder)
+    assert marked.drops_first_space and not tokenizer.drops_first_space
+    detokenizer = Detokenizer(TextRules(marked, (), marked.special_ids, False, True), marked)
+    assert "".join(detokenizer.push(t)[0] for t in marked.encode("the  ferry")) == "the  ferry"
+
+
+@pytest.mark.parametrize(
+    "text, stop, wanted",
+    [
+        ("a<|im_start|>b", "<|im_start|>", ("a", "<|im_start|>")),
+        ("a\n<|im_start|>user b", "\n<|im_start|>user", ("a", "\n<|im_start|>user")),
+        ("a<|im_start|>b<|im_start|>", "<|im_start|>user", ("ab", None)),
+        ("a<|endoftext|>b", "ab", ("", "ab")),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token(tokenizer, text, stop, wanted):
+    pieces, found = detokenize(tokenizer, tokenizer.encode(text), [stop])
+    assert ("".join(pieces), found) == wanted
+
+
+def test_an_added_token_keeps_its_accents(tmp_path):
+    save_tokenizer(tmp_path)
+    edit_json(
+        tmp_path / "tokenizer_config.json", added_tokens_decoder={"330": {"content": "Zürich"}}
+    )
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("Zürich") == [330]
+    assert tokenizer.token_text(330) == tokenizer.decode([330]) == "Zürich"
+
+
+def test_offsets_point_into_the_text(sentencepiece_folder, tokenizer):
+    assert Tokenizer(sentencepiece_folder).offsets("the ferry") == [0, 0, 3]
+    assert tokenizer.offsets("猫 the") == [0, 0, 0, 1]
 
 
 @given(st.lists(st.integers(0, 332)))
@@ -108,7 +141,8 @@ def test_only_text_that_could_become_a_stop_is_held_back(tokenizer):
 
 @given(st.text("ab", max_size=12), st.lists(st.text("ab", min_size=1, max_size=5), max_size=4))
 def test_only_what_may_grow_into_a_stop_string_is_held(tokenizer, text, stops):
-    detokenizer, shown = Detokenizer(tokenizer, sorted(stops), frozenset(), False), ""
+    detokenizer, shown = Detokenizer(TextRules(tokenizer, stops), tokenizer), ""
     for end, char in enumerate(text, 1):
         shown += detokenizer.push(tokenizer.token_id(char), may_stop=False)[0]
-        assert shown == text[: min((partial_match(text[:end], s) for s in stops), default=end)]
+        growing = (n for n in range(end) for s in stops if s[:-1].startswith(text[n:end]))
+        assert shown == text[: next(growing, end)]

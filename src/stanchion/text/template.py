@@ -1,10 +1,9 @@
 """Renders chat templates in Jinja's sandbox, with the helpers that transformers provides."""
 
+import io
 import json
-import logging
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,27 +12,46 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
+import jinja2.runtime
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from stanchion.folder import read_json
-from stanchion.text.messages import normalise
+from stanchion.checkpoint.folder import read_json
+from stanchion.text.messages import ChatMessage
 from stanchion.text.tokenizer import Tokenizer
+from stanchion.types import limits
 from stanchion.types.errors import InvalidRequestError, StartupError
 
-log = logging.getLogger(__name__)
+# Twice the largest body. Indenting nested JSON, or a loop in a loop, can multiply one's size.
+MAX_PROMPT_CHARS = 2 * limits.MAX_BODY_BYTES
+# Some templates scan the conversation again for each message, and a thread cannot be stopped.
+MAX_LOOKUPS = 1 << 21
 
-# Put after the final message, to find where the template's closing text begins.
-OPEN_END = "STANCHION_OPEN_END "
+
+class TooLongError(InvalidRequestError):
+    """No rearranging of the messages would help."""
 
 
-@dataclass(frozen=True, slots=True)
-class Chat:
-    messages: object
-    tools: Sequence[Mapping[str, Any]] | None = None
-    documents: Sequence[Mapping[str, Any]] | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    variables: Mapping[str, Any] = field(default_factory=dict)
+class Allowance(threading.local):
+    lookups = MAX_LOOKUPS  # that are left to the rendering on this thread
+
+    def spend(self) -> None:
+        self.lookups -= 1
+        if self.lookups < 0:
+            problem = f"the chat template needs over {MAX_LOOKUPS} steps for so long a conversation"
+            raise TooLongError(problem, "messages")
+
+
+_allowance = Allowance()
+
+
+class BoundedSandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _allowance.spend()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _allowance.spend()
+        return super().getitem(obj, argument)
 
 
 class GenerationTag(jinja2.ext.Extension):
@@ -50,15 +68,26 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _joined(parts: Iterable[str]) -> str:
+    text = io.StringIO(newline="")
+    for part in parts:
+        if text.tell() + len(part) > MAX_PROMPT_CHARS:
+            raise TooLongError(f"the prompt would exceed {MAX_PROMPT_CHARS} characters", "messages")
+        text.write(part)
+    return text.getvalue()
+
+
 def _to_json(value: object, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **layout)
+    return encoder.encode(value) if indent is None else _joined(encoder.iterencode(value))
 
 
 def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = BoundedSandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols]
     )
+    environment.concat = _joined  # type: ignore[method-assign]
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -68,6 +97,17 @@ def _compile(source: str) -> jinja2.Template:
         raise StartupError(f"the chat template is broken at line {error.lineno}: {error}") from None
 
 
+def _render(template: jinja2.Template, variables: dict[str, Any]) -> str:
+    context = template.new_context(variables)
+    try:
+        return _joined(template.root_render_func(context))
+    finally:
+        # A macro refers to its context and to itself. Those cycles would keep the conversation.
+        for value in context.vars.values():
+            if isinstance(value, jinja2.runtime.Macro):
+                vars(value).clear()
+
+
 class ChatTemplate:
     """A model's templates by name: `default`, and perhaps `tool_use` for chats with tools."""
 
@@ -75,54 +115,22 @@ class ChatTemplate:
         self.sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
         self._templates = {name: _compile(source) for name, source in self.sources.items()}
         self._special_tokens = special_tokens
-        self._is_blind_to_tools = not any(re.search(r"\btools\b", s) for s in sources.values())
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Tokenizer, override: str | None) -> "ChatTemplate":
         sources = _stored(folder, tokenizer) if override is None else {"default": _given(override)}
         return cls(sources, tokenizer.special_tokens)
 
-    def render(self, chat: Chat) -> str:
-        name = "tool_use" if chat.tools and "tool_use" in self.sources else "default"
-        if name not in self.sources:
-            raise InvalidRequestError(
-                "the model has no chat template; give one with --chat-template", "messages"
-            )
-        if chat.continue_final_message and chat.add_generation_prompt:
-            raise InvalidRequestError(
-                "continue_final_message needs add_generation_prompt to be false",
-                "continue_final_message",
-            )
-        if chat.tools and self._is_blind_to_tools:
-            self._is_blind_to_tools = False  # once is enough
-            log.warning(
-                "The chat template ignores tools, so the model is never told of them; "
-                "--chat-template can give it one that lists them"
-            )
-        source = self.sources[name]
-        messages = normalise(chat.messages, "'developer'" in source or '"developer"' in source)
-        if chat.continue_final_message:
-            messages[-1]["content"] += OPEN_END
-        variables = {**self._special_tokens, **chat.variables, "messages": messages}
-        variables |= {"tools": chat.tools, "documents": chat.documents}
-        variables["add_generation_prompt"] = chat.add_generation_prompt
+    def fill(self, name: str, messages: list[ChatMessage], variables: Mapping[str, Any]) -> str:
+        given = {**self._special_tokens, **variables, "messages": messages}
+        _allowance.lookups = MAX_LOOKUPS
         try:
-            text = self._templates[name].render(variables)
+            return _render(self._templates[name], given)
+        except TooLongError:
+            raise
         except Exception as error:  # a template meets odd messages with any kind of error
             problem = f"the chat template refused the messages: {error}"
             raise InvalidRequestError(problem, "messages") from None
-        return _cut_at_open_end(text) if chat.continue_final_message else text
-
-
-def _cut_at_open_end(text: str) -> str:
-    head, found, tail = text.rpartition(OPEN_END.strip())
-    if not found:
-        raise InvalidRequestError(
-            "continue_final_message is set, but the chat template drops the final message",
-            "continue_final_message",
-        )
-    # A template that trimmed the marker's space would have trimmed the message's too.
-    return head if tail.startswith(" ") else head.rstrip()
 
 
 def _stored(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
@@ -130,7 +138,7 @@ def _stored(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
     if files:
-        return {name: path.read_text("utf-8") for name, path in files.items()}
+        return {name: path.read_text("utf-8-sig") for name, path in files.items()}
     stored = tokenizer.config.get("chat_template") or read_json(
         folder / "chat_template.json", required=False
     ).get("chat_template")

@@ -1,5 +1,6 @@
 """A model's tokenizer, set up as transformers sets it up."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
-from stanchion.folder import read_json
-from stanchion.types.errors import StartupError
+from stanchion.checkpoint.folder import read_json
+from stanchion.text.vocabularies import BYTE_OF, READERS, read_vocabulary, split_into_bytes
 
+FILES = (*READERS, "merges.txt", "tokenizer_config.json", "special_tokens_map.json")
 SPECIAL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -20,27 +22,18 @@ QWEN2_WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-# Byte-level vocabularies spell printable bytes as themselves, and the rest from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_UNPRINTABLE = [byte for byte in range(256) if byte not in _PRINTABLE]
-BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_UNPRINTABLE)}
-
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise StartupError(f"{folder} has no tokenizer.json")
-        try:
-            self._backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise StartupError(f"cannot read {path}: {error}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+    """`model_type` is that of the folder's config.json, for a caller that has read it already."""
 
+    def __init__(self, folder: Path, model_type: str | None = None) -> None:
+        self.files = [folder / name for name in FILES]
         self.config = read_json(folder / "tokenizer_config.json", required=False)
         if "added_tokens_decoder" not in self.config:  # older folders keep these apart
             self.config |= read_json(folder / "special_tokens_map.json", required=False)
+        self._backend = read_vocabulary(folder, self.config)
+        self._backend.no_truncation()
+        self._backend.no_padding()
         self.special_tokens = {
             f"{role}_token": _content(self.config[f"{role}_token"])
             for role in SPECIAL_ROLES
@@ -48,10 +41,14 @@ class Tokenizer:
         }
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
         self._add_configured_tokens()
-        self._apply_class(read_json(folder / "config.json", required=False).get("model_type"))
+        model_type = model_type or read_json(folder / "config.json", False).get("model_type")
+        self._apply_class(model_type)
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.added_tokens = {id_: str(token.content) for id_, token in added.items()}
         self._bytes: dict[int, bytes] = {}
+        # SentencePiece starts every word with a space, and its decoder drops a text's first.
+        self.drops_first_space = self.decode(self.encode_fragment(" a")) == "a"
 
     def _add_configured_tokens(self) -> None:
         listed = self.config.get("added_tokens_decoder") or {}
@@ -82,12 +79,7 @@ class Tokenizer:
             return
         if name == "Qwen2Tokenizer" or (model_type == "qwen2" and self._byte_level):
             backend.normalizer = normalizers.NFC()
-            backend.pre_tokenizer = pre_tokenizers.Sequence(
-                [
-                    pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), "isolated"),
-                    pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False),
-                ]
-            )
+            backend.pre_tokenizer = split_into_bytes(QWEN2_WORDS, bool(prefix_space))
         elif name == "GPT2Tokenizer":
             backend.normalizer = None
             backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
@@ -115,6 +107,26 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def layout(self, texts: int) -> list[tuple[int | None, int]]:
+        """The tokens that it puts around one text or a pair, with their types. None is a text."""
+        encoding = self._backend.encode("a", "a" if texts == 2 else None)
+        laid: list[tuple[int | None, int]] = []
+        tokens = zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True)
+        for text, run in itertools.groupby(tokens, key=lambda token: token[2]):
+            fixed = [(token, kind) for token, kind, _ in run]
+            laid += fixed if text is None else [(None, fixed[0][1])]
+        return laid
+
+    def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Where in `text` each of its tokens starts. One that it lacks, such as a BOS, is empty."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        starts, reached = [], 0
+        for start, end in encoding.offsets:
+            # Some tokenizers leave a token's leading space out of its span.
+            starts.append(min(start, reached) if end else reached)
+            reached = max(reached, end)
+        return starts
+
     def encode_fragment(self, text: str) -> list[int]:
         """As in the middle of a text, where no tokenizer puts a space before it."""
         lead = self.encode(FRAGMENT_LEAD, add_special_tokens=False)
@@ -125,6 +137,9 @@ class Tokenizer:
         return found
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        if self._byte_level:  # the library would take an added token's accents for bytes
+            skipped = self.special_ids if skip_special_tokens else ()
+            return self.spell([t for t in token_ids if t not in skipped]).decode(errors="replace")
         (text,) = self._backend.decode_batch([list(token_ids)], skip_special_tokens)
         return str(text)
 
@@ -147,7 +162,8 @@ class Tokenizer:
     def _spell(self, token: int) -> bytes:
         piece = self.piece(token)
         if self._byte_level:
-            is_spelled = all(char in BYTE_OF for char in piece)
+            is_added = token in self.added_tokens and self._backend.model.token_to_id(piece) is None
+            is_spelled = not is_added and all(char in BYTE_OF for char in piece)
             return bytes(BYTE_OF[char] for char in piece) if is_spelled else piece.encode()
         if match := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(match[1])

@@ -13,6 +13,9 @@ class Piece(NamedTuple):
 
 
 def merged(pieces: Iterable[Piece]) -> list[Piece]:
-    """With neighbours of one kind joined. Arguments always stand between two calls."""
-    runs = groupby((piece for piece in pieces if piece.text), key=lambda piece: piece.kind)
-    return [Piece(kind, "".join(piece.text for piece in run)) for kind, run in runs]
+    """With neighbours of one kind joined, unless they are the names of two calls."""
+    joined: list[Piece] = []
+    for kind, run in groupby((piece for piece in pieces if piece.text), lambda piece: piece.kind):
+        texts = [piece.text for piece in run]
+        joined += (Piece(kind, text) for text in (texts if kind == "call" else ["".join(texts)]))
+    return joined

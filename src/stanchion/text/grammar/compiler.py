@@ -4,20 +4,23 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stanchion.text import trial
-from stanchion.text.rules import Rules
+from stanchion.text.grammar import trial
+from stanchion.text.grammar.rules import Rules
 from stanchion.text.tokenizer import Tokenizer
+from stanchion.text.trail import Trail
 from stanchion.types.errors import InvalidRequestError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 CACHED_GRAMMARS = 64
+CATCH_UP_SECONDS = 0.05  # for the event loop, which needs several turns to answer a request
 FORCED_CHARS = 256  # a step needs only the first token, however long the text
 
 
@@ -36,6 +39,7 @@ class Vocabulary:
         self._hidden = hidden
         # In two calls, since each holds the GIL.
         plain = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), slices=[])
+        time.sleep(CATCH_UP_SECONDS)
         self.compiled = plain.with_slices(plain.general_slices())
 
     def __call__(self, text: str) -> list[int]:
@@ -54,23 +58,35 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, size: int, eos: int, hidden: frozenset[int]) -> None:
         self._build_vocabulary = partial(Vocabulary, tokenizer, size, eos, hidden)
         self._vocabulary: LLTokenizer | None = None
-        self._cache: OrderedDict[Rules, LLMatcher] = OrderedDict()
+        self._cache: OrderedDict[Rules, LLMatcher | str] = OrderedDict()  # or why it was refused
         self._building, self._caching = threading.Lock(), threading.Lock()
 
     def cached(self, rules: Rules) -> "LLMatcher | None":
+        """Raises InvalidRequestError for a grammar that was refused before."""
         with self._caching:
-            if rules in self._cache:
+            if (known := self._cache.get(rules)) is not None:
                 self._cache.move_to_end(rules)
-            return self._cache.get(rules)
+        if isinstance(known, str):
+            raise InvalidRequestError(known, rules.field)
+        return known
 
     def compile(self, rules: Rules) -> "LLMatcher":
         """A matcher at its start, to be copied and never advanced."""
-        matcher = self.cached(rules) or self._compile(rules)
+        if matcher := self.cached(rules):
+            return matcher
+        try:
+            matcher = self._compile(rules)
+        except InvalidRequestError as error:
+            self._keep(rules, str(error))
+            raise
+        self._keep(rules, matcher)
+        return matcher
+
+    def _keep(self, rules: Rules, outcome: "LLMatcher | str") -> None:
         with self._caching:
-            self._cache[rules] = matcher
+            self._cache[rules] = outcome
             if len(self._cache) > CACHED_GRAMMARS:
                 self._cache.popitem(last=False)
-        return matcher
 
     def _compile(self, rules: Rules) -> "LLMatcher":
         import llguidance
@@ -113,7 +129,7 @@ class FollowsGrammar:
     def __init__(self, grammar: Grammar, ends: int, ends_late: bool) -> None:
         self._grammar, self._ends, self._ends_late = grammar, ends, ends_late
         self._matcher: LLMatcher | None = None
-        self._consumed: Sequence[int] = ()
+        self._trail = Trail()
 
     def allowed(self, generated: Sequence[int]) -> int:
         matcher = self._move_to(generated)
@@ -128,15 +144,13 @@ class FollowsGrammar:
 
     def _move_to(self, generated: Sequence[int]) -> "LLMatcher":
         """Take back the drafts that were rejected, and take in what is new."""
-        consumed, matcher = self._consumed, self._matcher
-        shared = min(len(consumed), len(generated))
-        while shared and consumed[:shared] != generated[:shared]:
-            shared -= 1
+        consumed, matcher = len(self._trail.tokens), self._matcher
+        kept = self._trail.follow(generated)
         # A dead end cannot be rolled back, nor can a few kinds of Lark rule.
-        if matcher is None or not matcher.rollback(len(consumed) - shared):
-            matcher, shared = self._grammar.new_matcher(), 0
-        matcher.consume_tokens(list(generated[shared:]))
-        self._consumed, self._matcher = generated[:], matcher
+        if matcher is None or not matcher.rollback(consumed - kept):
+            matcher, kept = self._grammar.new_matcher(), 0
+        matcher.consume_tokens(self._trail.tokens[kept:].tolist())
+        self._matcher = matcher
         return matcher
 
 

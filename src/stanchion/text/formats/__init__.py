@@ -1,0 +1,1 @@
+"""How models mark the reasoning, content and tool calls in a reply."""

@@ -1,0 +1,1 @@
+"""Structured output: writing grammars, compiling them, and masking tokens by them."""

@@ -1,0 +1,78 @@
+import base64
+import json
+
+import pytest
+import tiktoken
+import tokenizers
+import transformers
+from transformers.integrations.mistral import convert_tekken_tokenizer
+
+from stanchion.text.tokenizer import Tokenizer
+from stanchion.text.vocabularies import KIMI_WORDS
+from stanchion.types.errors import StartupError
+from tests.support.tiny import STORY
+
+TEXTS = [STORY, "", "It's  12345 CamelCaseWORDS\n\n 日本語です 🙂 e\u0301\t", "the <s>ferry[EOS] x"]
+
+
+@pytest.fixture(scope="module")
+def ranks(real_folder):
+    """The first few thousand tokens of a real vocabulary, after every byte."""
+    real = Tokenizer(real_folder)
+    words = [real.token_bytes(t) for t in range(4000) if t not in real.special_ids]
+    return list(dict.fromkeys([*(bytes([byte]) for byte in range(256)), *words]))
+
+
+def test_kimis_vocabulary_agrees_with_tiktoken(ranks, tmp_path):
+    lines = (b"%b %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(ranks))
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    eos = len(ranks) + 5
+    added = {str(eos): {"content": "[EOS]", "special": True}}
+    config = {"added_tokens_decoder": added, "eos_token": "[EOS]"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    ours = Tokenizer(tmp_path)
+    theirs = tiktoken.Encoding(
+        "test",
+        pat_str=KIMI_WORDS,
+        mergeable_ranks={token: rank for rank, token in enumerate(ranks)},
+        special_tokens={"[EOS]": eos},
+    )
+    assert (ours.eos_token_id, ours.size) == (eos, len(ranks) + 256)
+    for text in TEXTS:
+        assert ours.encode(text) == theirs.encode(text, allowed_special="all")
+        assert ours.decode(ours.encode(text)) == text
+
+
+def test_mistrals_vocabulary_agrees_with_transformers(ranks, tmp_path):
+    names = ["<unk>", "<s>", "</s>", "<pad>"]
+    stored = {
+        "config": {
+            "pattern": KIMI_WORDS,
+            "default_vocab_size": 3000,
+            "default_num_special_tokens": 10,
+        },
+        "vocab": [
+            {"rank": r, "token_bytes": base64.b64encode(t).decode()} for r, t in enumerate(ranks)
+        ],
+        "special_tokens": [{"rank": rank, "token_str": name} for rank, name in enumerate(names)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(stored))
+    ours = Tokenizer(tmp_path)
+    theirs = convert_tekken_tokenizer(str(tmp_path / "tekken.json"), chat_template="{{ 1 }}")
+    for text in TEXTS:
+        assert ours.encode(text) == [1, *theirs.encode(text, add_special_tokens=False)]
+
+
+def test_vocab_and_merges_agree_with_transformers(tiny, tmp_path):
+    tokenizers.Tokenizer.from_file(str(tiny / "tokenizer.json")).model.save(str(tmp_path))
+    ours, theirs = Tokenizer(tmp_path), transformers.GPT2Tokenizer.from_pretrained(tmp_path)
+    for text in [*TEXTS, "a<|endoftext|>b"]:
+        assert ours.encode(text) == theirs.encode(text)
+
+
+def test_a_missing_or_broken_vocabulary_is_named(tmp_path):
+    with pytest.raises(StartupError, match=r"has no tokenizer\.json"):
+        Tokenizer(tmp_path)
+    (tmp_path / "tiktoken.model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(StartupError, match=r"cannot read .*tiktoken\.model"):
+        Tokenizer(tmp_path)
