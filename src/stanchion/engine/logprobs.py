@@ -1,6 +1,5 @@
 """Logprobs in vLLM's form: for each position, a map from token id to Logprob."""
 
-from stanchion.engine.generation import Delta
 from stanchion.text.tokenizer import Tokenizer
 from stanchion.types.outputs import Logprob
 from stanchion.types.step import Drawn
@@ -15,8 +14,3 @@ def ranked(drawn: Drawn, tokenizer: Tokenizer | None) -> dict[int, Logprob]:
         token: Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else None)
         for token, (logprob, rank) in entries.items()
     }
-
-
-def ranked_prompt(delta: Delta, tokenizer: Tokenizer | None) -> list[dict[int, Logprob] | None]:
-    """Nothing predicts the first token, so its entry is None."""
-    return [None, *(ranked(drawn, tokenizer) for drawn in delta.prompt_scores)]

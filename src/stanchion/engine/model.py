@@ -1,17 +1,20 @@
 """What the engine's own process knows of a model: everything but the weights."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from stanchion.engine.fingerprint import digest, model_digest
-from stanchion.folder import read_json
+from stanchion.checkpoint.folder import read_json
+from stanchion.checkpoint.identity import digest, files_digest
+from stanchion.models.pooling import PoolingModel
+from stanchion.text.generation_config import FILE, Bans, GenerationConfig
 from stanchion.text.template import ChatTemplate
 from stanchion.text.tokenizer import Tokenizer
-from stanchion.types import checks
 from stanchion.types.config import EngineConfig
-from stanchion.types.errors import InvalidRequestError, StartupError
-from stanchion.types.sampling import sampling_defaults
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,26 +23,34 @@ class ModelText:
     template: ChatTemplate
     eos_tokens: frozenset[int]
     sampling_defaults: dict[str, Any]
-    digest: str  # of all the above, and of the weights
+    bans: Bans
+    digest: str  # of all the above
+    pooling: PoolingModel | None = None  # the model, unless it generates
 
     @classmethod
-    def load(cls, config: EngineConfig, folder: Path, tokenizer_folder: Path) -> Self:
-        tokenizer = Tokenizer(tokenizer_folder)
-        own = read_json(folder / "generation_config.json", required=False)
-        if config.generation_config in ("auto", "vllm"):
-            chosen = own if config.generation_config == "auto" else {}
-        else:
-            chosen = read_json(Path(config.generation_config) / "generation_config.json")
-        defaults = sampling_defaults(chosen, "generation_config.json")
-        stated = chosen.get("eos_token_id", own.get("eos_token_id"))
-        if stated is None:
-            stated = read_json(folder / "config.json").get("eos_token_id")
-        eos = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
-        try:
-            eos_tokens = checks.token_ids("eos_token_id", [id_ for id_ in eos if id_ is not None])
-        except InvalidRequestError as error:
-            raise StartupError(f"generation_config.json: {error}") from None
+    def read(
+        cls, config: EngineConfig, values: Mapping[str, Any], folder: Path, tokenizer_folder: Path
+    ) -> Self:
+        """`values` are those of the model's config.json."""
+        model_type = values.get("wrapper_type") or values.get("model_type")
+        tokenizer = Tokenizer(tokenizer_folder, model_type if tokenizer_folder == folder else None)
+        stated = _generation_values(config.generation_config, folder, values)
+        generation = GenerationConfig.read(stated)
+        if generation.ignored:
+            log.warning("Ignoring %s in %s", ", ".join(generation.ignored), FILE)
+        ends = {*generation.eos_tokens, tokenizer.eos_token_id}
+        eos = sorted(token for token in ends if token is not None)
+        defaults, bans = generation.sampling_defaults, generation.bans
         template = ChatTemplate.load(tokenizer_folder, tokenizer, config.chat_template)
-        files = model_digest(folder, tokenizer_folder)
-        identity = digest(files, template.sources, sorted(eos_tokens), defaults)
-        return cls(tokenizer, template, frozenset(eos_tokens), defaults, identity)
+        causes = digest(
+            files_digest(tokenizer.files), template.sources, eos, defaults, astuple(bans)
+        )
+        return cls(tokenizer, template, frozenset(eos), defaults, bans, causes)
+
+
+def _generation_values(source: str, folder: Path, model: Mapping[str, Any]) -> dict[str, Any]:
+    """`source` is what --generation-config names. The model's end tokens hold in any case."""
+    own = read_json(folder / FILE, required=False)
+    chosen = own if source == "auto" else {} if source == "vllm" else read_json(Path(source) / FILE)
+    stated = (values.get("eos_token_id") for values in (chosen, own, model))
+    return chosen | {"eos_token_id": next((eos for eos in stated if eos is not None), None)}

@@ -1,0 +1,91 @@
+"""What a draft's small files decide, before any weights are fetched."""
+
+from dataclasses import replace
+
+from stanchion.checkpoint import hub
+from stanchion.checkpoint.config import Values, read_config
+from stanchion.checkpoint.drafts import build_draft, identify_draft, naming
+from stanchion.checkpoint.formats.methods import Method
+from stanchion.checkpoint.quantise import bits_at_load
+from stanchion.core.config import DraftCosts
+from stanchion.models.eagle import is_eagle3
+from stanchion.ops import Model, costs
+from stanchion.parallel.drafts import can_lag
+from stanchion.text.tokenizer import Tokenizer
+from stanchion.text.vocabularies import READERS
+from stanchion.types.config import EngineConfig
+from stanchion.types.errors import StartupError
+from stanchion.types.speculation import DraftChoice
+from stanchion.types.worker import Device, Draft, Identity
+
+
+class DraftPlan:
+    """`repository`, `values` and `target` are the target's."""
+
+    def __init__(
+        self,
+        choice: DraftChoice,
+        config: EngineConfig,
+        repository: hub.Repository,
+        values: Values,
+        target: Model,
+    ) -> None:
+        self._config, self._target = config, target
+        self._is_own = choice.model in (None, config.model) and choice.revision is None
+        self.repository, self.values = repository, values
+        with naming(choice):
+            if not self._is_own:
+                name = choice.model or config.model
+                self.repository = hub.Repository.find(name, choice.revision, config.download_dir)
+                self.repository.check_kind()
+                self.values = read_config(self.repository.folder, config.max_model_len)
+            if choice.method is None:
+                choice = replace(
+                    choice, method="eagle3" if is_eagle3(self.values) else "draft_model"
+                )
+            if choice.tensor_size not in (1, config.tensor_parallel_size):
+                raise StartupError("draft_tensor_parallel_size must be 1, or the target's")
+            self.method = Method.of(self.values)
+            if self._is_own and choice.quantization is None:
+                choice = replace(choice, quantization=config.quantization)
+            self.bits_at_load = bits_at_load(choice.quantization, self.method.name)
+            self.choice, self.model = choice, build_draft(choice, self.values, target)
+
+    @property
+    def summary(self) -> str:
+        size = f"{costs.parameters(self.model.trace.calls):,} parameters"
+        quantisation = self.method.name or self.choice.quantization or "not quantised"
+        return f"{self.choice.method}, {self.repository.name}: {size}, {quantisation}"
+
+    def check_tokens(self, target: Tokenizer) -> None:
+        """Added tokens may differ, as they do between a base model and those tuned from it."""
+        folder = self.repository.folder
+        if self._is_own or not any((folder / name).exists() for name in READERS):
+            return
+        with naming(self.choice):
+            own = Tokenizer(folder)
+            added = own.added_tokens.keys() | target.added_tokens.keys()
+            for token in range(max(own.size, target.size)):
+                if token not in added and own.piece(token) != target.piece(token):
+                    raise StartupError(
+                        f"its vocabulary is not the target's: token {token} is "
+                        f"{own.piece(token)!r}, and not {target.piece(token)!r}"
+                    )
+
+    def identify(self, target: Identity) -> Draft:
+        """Its weights must be here."""
+        return identify_draft(self.choice, self.repository.folder, self.values, target)
+
+    def costs(self, device: Device) -> DraftCosts:
+        """A guess is bound by the weights that a row meets, and catching up by arithmetic."""
+        draft, target, ranks = self.model, self._target, self.choice.tensor_size
+        theirs = _bytes_read(target, device.weight_bytes - device.draft_bytes)
+        reading = _bytes_read(draft, device.draft_bytes) / theirs
+        arithmetic = costs.flops(draft.trace.calls, 0) / costs.flops(target.trace.calls, 0)
+        slowness = self._config.grid.ranks / ranks
+        return DraftCosts(slowness * reading, slowness * arithmetic * can_lag(draft, ranks))
+
+
+def _bytes_read(model: Model, weight_bytes: int) -> float:
+    calls = model.trace.calls
+    return weight_bytes * costs.flops(calls, 0) / 2 / costs.parameters(calls)
