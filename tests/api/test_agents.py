@@ -116,6 +116,45 @@ def test_a_response_format_leaves_room_for_calls(qwen):
     assert chat(qwen, **fields)[1:3] == (ARGUMENTS, [])
 
 
+def test_an_empty_list_of_tools_is_no_tools(server):
+    assert chat(server, tools=[], tool_choice="auto") == chat(server, tools=[]) == chat(server)
+
+
+def test_allowed_tools_narrow_the_calls_and_leave_the_prompt_alone(qwen):
+    tools = [*TOOLS, {"type": "function", "function": {"name": "tide"}}]
+
+    def allowing(mode, listed):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": listed}}
+        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False} | NO_THINKING
+
+    qwen.dictate(CALL)
+    assert chat(qwen, **allowing("auto", TOOLS))[2:] == ([("weather", ARGUMENTS)], "tool_calls")
+    assert chat(qwen, **allowing("required", tools[1:]))[2:] == ([("tide", "{}")], "tool_calls")
+    assert chat(qwen, **allowing("auto", tools[1:]))[2][0][0] == "tide"
+    assert chat(qwen, **allowing("auto", []))[1:3] == (CALL, [])
+    qwen.dictate("No.")
+    assert chat(qwen, **allowing("auto", tools[1:]))[1:] == ("No.", [], "stop")
+    request = {"messages": QUESTION, "return_prompt_text": True}
+    assert (
+        '"weather"'
+        in qwen.ok("/v1/chat/completions", **request, **allowing("auto", []))["prompt_text"]
+    )
+
+
+@pytest.mark.parametrize("script", ["", "<think>Hm", f"<think>Hm.</think>{CALL}"])
+def test_any_reply_can_be_sent_back(qwen, script):
+    qwen.dictate(script)
+    request = {"model": "", "tools": TOOLS, "extra_body": {"return_prompt_text": True}}
+    create = qwen.openai().chat.completions.create
+    said = create(messages=QUESTION, **request).choices[0].message
+    results = [
+        {"role": "tool", "tool_call_id": c.id, "content": "wet"} for c in said.tool_calls or []
+    ]
+    prompt = create(messages=[*QUESTION, said, *results, *QUESTION], **request).prompt_text
+    turn = prompt.split("<|im_start|>assistant\n")[1]
+    assert ("Hm" in turn, ARGUMENTS in turn) == ("Hm" in script, CALL in script)
+
+
 def test_r1_thinks_without_an_opening_tag_and_may_close_with_a_special_token(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     changes = {"chat_template": templates.DEEPSEEK_R1, "extra_special_tokens": ["</think>"]}
@@ -141,11 +180,11 @@ def test_llama_3_calls_in_bare_json(tiny, tmp_path):
 @pytest.mark.parametrize(
     "fields, name",
     [
-        ({"tools": []}, "tools"),
         ({"tools": TOOLS * 2}, "tools"),
         ({"tools": [{"type": "web_search"}]}, "tools"),
         ({"tools": TOOLS}, "tool_choice"),  # the template shows no format
         ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": "always"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": "required", "guided_regex": "a"}, "guided_regex"),

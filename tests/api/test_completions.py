@@ -1,3 +1,5 @@
+from itertools import accumulate
+
 import pytest
 
 from tests.support.tiny import EOS, STORY, token_ids
@@ -159,3 +161,75 @@ def test_requests_that_share_an_id_do_not_collide(server):
     assert server.choices_at_once(requests) == [server.choice(**request) for request in requests]
     reply = server.http.post("/v1/completions", json={"prompt": "a"}, headers={"X-Request-Id": "x"})
     assert reply.json()["id"] == "cmpl-x"
+
+
+def offsets(server, **fields):
+    """The text and its offsets, on which a stream must agree."""
+    choice = server.choice(logprobs=0, **fields)
+    streamed, text = [], ""
+    for chunk in server.stream(logprobs=0, **fields):
+        (part,) = chunk["choices"]
+        text += part["text"]
+        streamed += part["logprobs"]["text_offset"]
+        assert len(set(map(len, part["logprobs"].values()))) == 1
+        assert max(streamed, default=0) <= len(text)
+    assert (text, streamed) == (choice["text"], choice["logprobs"]["text_offset"])
+    return text, streamed
+
+
+@pytest.mark.parametrize(
+    "script, fields, text, wanted",
+    [
+        ("Q猫X", {}, "Q猫X", [0, 1, 1, 1, 2, 3]),
+        ("Q猫X", {"return_tokens_as_token_ids": True}, "Q猫X", [0, 1, 1, 1, 2, 3]),
+        ("Q猫", {"max_tokens": 3}, "Q\ufffd", [0, 1, 1]),
+        ("Q<|im_start|>X", {}, "QX", [0, 1, 1, 2]),
+        ("Q<|im_start|>X", {"skip_special_tokens": False}, "Q<|im_start|>X", [0, 1, 13, 14]),
+        ("QXZ#@", {"stop": "XZ#"}, "Q", [0, 1, 1, 1]),
+        ("QXZ#@", {"stop": "XZ#!"}, "QXZ#@", [0, 1, 2, 3, 4, 5]),
+        ("X", {"echo": True, "prompt": "猫Q"}, "猫QX", [0, 0, 0, 1, 2, 3]),
+        (
+            "X",
+            {"echo": True, "prompt": "猫Q", "truncate_prompt_tokens": 2},
+            "\ufffdQX",
+            [0, 1, 2, 3],
+        ),
+        ("X", {"echo": True, "prompt": [1]}, "<|im_start|>X", [0, 12, 13]),
+    ],
+)
+def test_offsets_point_into_the_text(qwen, script, fields, text, wanted):
+    qwen.dictate(script)
+    assert offsets(qwen, **fields) == (text, wanted)
+
+
+def test_a_long_reply_is_written_as_its_short_start_is(server):
+    """Past a few hundred entries its arrays are lazy, which must change nothing."""
+    fields = SAMPLED | {"return_token_ids": True, "prompt_logprobs": 1, "logprobs": 5, "echo": True}
+    short, long = (server.choice(**fields | {"max_tokens": count}) for count in (3, 200))
+    assert short["prompt_logprobs"] == long["prompt_logprobs"] and len(long["token_ids"]) == 200
+    for name, values in short["logprobs"].items():
+        assert long["logprobs"][name][: len(values)] == values
+        assert len(long["logprobs"][name]) == len(values) + 197
+    chat = SAMPLED | {
+        "messages": [{"role": "user", "content": "Hi"}],
+        "logprobs": True,
+        "top_logprobs": 5,
+    }
+    short, long = (
+        server.ok("/v1/chat/completions", **chat | {"max_tokens": count})["choices"][0]["logprobs"]
+        for count in (3, 200)
+    )
+    assert (long["content"][:3], len(long["content"])) == (short["content"], 200)
+
+
+def test_continuous_usage_counts_each_prompt_and_token_once(server):
+    fields = SAMPLED | {"prompt": [token_ids(40, seed=7), token_ids(20, seed=8)], "n": 2}
+    server.complete(**fields)
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = server.stream(**fields, return_token_ids=True, stream_options=options)
+    counts = accumulate(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(counts)
+    assert (last["usage"]["total_tokens"], last["usage"]["prompt_tokens_details"]) == (
+        180,
+        {"cached_tokens": 48},
+    )

@@ -1,34 +1,15 @@
-"""/v1/responses and /v1/messages, through their makers' clients."""
+"""/v1/messages, through Anthropic's client and in the shapes that Claude Code sends."""
 
 import json
 
 import anthropic
-import openai
-import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
 
-from tests.support.agents import ARGUMENTS, CALL, QUESTION, SCHEMA, TOOLS
-from tests.support.tiny import EOS
+from stanchion.api.anthropic.request import MessagesBody, translate
+from tests.support.agents import NO_TOKEN, QUESTION, SCHEMA, SCRIPT, as_chat_tokens, prompt_of
+from tests.support.tiny import STORY
 
-SCRIPT = f"<think>Hm.</think>Checking.{CALL}\n{CALL}"
-FUNCTION = {"type": "function", "name": "weather", "parameters": SCHEMA}
 TOOL = {"name": "weather", "input_schema": SCHEMA}
-RESULT = {"role": "tool", "content": "wet"}
-PAST_CALL = {"function": {"name": "weather", "arguments": ARGUMENTS}}
-AS_CHAT = [
-    {"role": "system", "content": "Be brief."},
-    *QUESTION,
-    {
-        "role": "assistant",
-        "reasoning": "Hm.",
-        "content": "Checking.",
-        "tool_calls": [PAST_CALL] * 2,
-    },
-    RESULT,
-    RESULT,
-]
-NO_TOKEN = {"allowed_token_ids": [EOS], "min_tokens": 2}
 
 
 @pytest.fixture
@@ -37,76 +18,42 @@ def claude(qwen):
         yield client.messages
 
 
-def as_chat_tokens(server):
-    return server.ok("/tokenize", messages=AS_CHAT, tools=TOOLS)["count"]
+def prompt(server, **fields):
+    return prompt_of(server, translate(MessagesBody(**{"messages": QUESTION} | fields)))
 
 
-def test_a_response_streams_as_it_returns_and_can_be_sent_back(qwen):
-    qwen.dictate(SCRIPT)
-    responses = qwen.openai().responses
-    request = {"model": "", "input": "Rain?", "instructions": "Be brief.", "tools": [FUNCTION]}
-    whole = responses.create(**request)
-    with responses.stream(**request) as stream:
-        streamed = stream.get_final_response()
-    for response in whole, streamed:
-        thought, _, *calls = response.output
-        assert (thought.content[0].text, response.output_text) == ("Hm.", "Checking.")
-        assert [(call.name, call.arguments) for call in calls] == [("weather", ARGUMENTS)] * 2
-    results = [
-        {"type": "function_call_output", "call_id": call.call_id, "output": "wet"} for call in calls
-    ]
-    later = responses.create(**request | {"input": [*QUESTION, *whole.output, *results]})
-    assert later.usage.input_tokens == as_chat_tokens(qwen)
+def text(words):
+    return {"type": "text", "text": words}
 
 
-def test_responses_and_their_events_fit_the_clients_types(qwen):
-    qwen.dictate(SCRIPT)
-    request = {"input": "Rain?", "tools": [FUNCTION]}
-    Response.model_validate(qwen.ok("/v1/responses", **request))
-    validate = pydantic.TypeAdapter(ResponseStreamEvent).validate_python
-    for fields, ending in (
-        ({}, "completed"),
-        ({"max_output_tokens": 9}, "incomplete"),
-        (NO_TOKEN, "failed"),
-    ):
-        events = list(map(validate, qwen.events("/v1/responses", **request, **fields)))
-        assert [event.sequence_number for event in events] == list(range(len(events)))
-        assert (events[0].type, events[-1].type) == ("response.created", f"response.{ending}")
+def user(*blocks):
+    return {"role": "user", "content": list(blocks)}
 
 
-def test_a_response_takes_a_schema_and_a_named_tool(server):
-    class Forecast(pydantic.BaseModel):
-        wet: bool
-
-    responses, request = server.openai().responses, {"model": "tiny", "input": "Rain?"}
-    assert responses.parse(**request, text_format=Forecast).output_parsed.wet in (True, False)
-    choice = {"type": "function", "name": "weather"}
-    (call,) = responses.create(**request, tools=[FUNCTION], tool_choice=choice).output
-    assert set(json.loads(call.arguments)) == {"city"}
-    assert responses.create(**request, extra_body={"guided_regex": "x"}).output_text == "x"
-    with pytest.raises(openai.BadRequestError, match="n is not supported"):
-        responses.create(**request, extra_body={"n": 2})
-    with pytest.raises(openai.BadRequestError, match="previous_response_id is not supported"):
-        responses.create(**request, previous_response_id="resp_1")
+def result(id_, content, **fields):
+    return {"type": "tool_result", "tool_use_id": id_, "content": content} | fields
 
 
-def test_a_message_streams_as_it_returns_and_can_be_sent_back(qwen, claude):
+@pytest.mark.parametrize("display, shown", [("summarized", "Hm."), ("omitted", "")])
+def test_a_message_streams_as_it_returns_and_can_be_sent_back(qwen, claude, display, shown):
     qwen.dictate(SCRIPT)
     request = {"model": "", "system": "Be brief.", "tools": [TOOL]}
+    request["thinking"] = {"type": "adaptive", "display": display}
     whole = claude.create(**request, messages=QUESTION, max_tokens=300)
     with claude.stream(**request, messages=QUESTION, max_tokens=300) as stream:
         streamed = stream.get_final_message()
     for message in whole, streamed:
-        thought, text, *calls = message.content
-        assert (thought.thinking, text.text, message.stop_reason) == (
-            "Hm.",
+        thought, said, *calls = message.content
+        assert (thought.thinking, said.text, message.stop_reason) == (
+            shown,
             "Checking.",
             "tool_use",
         )
         assert [(call.name, call.input) for call in calls] == [("weather", {"city": "Oslo"})] * 2
     assert whole.usage.output_tokens == streamed.usage.output_tokens
-    results = [{"type": "tool_result", "tool_use_id": call.id, "content": "wet"} for call in calls]
-    turns = [{"role": "assistant", "content": whole.content}, {"role": "user", "content": results}]
+    assert whole.content[0].signature == streamed.content[0].signature
+    results = user(*(result(call.id, "wet") for call in calls))
+    turns = [{"role": "assistant", "content": whole.content}, results]
     count = claude.count_tokens(**request, messages=QUESTION + turns).input_tokens
     assert count == as_chat_tokens(qwen)
 
@@ -140,3 +87,106 @@ def test_a_messages_errors_have_anthropics_shape(claude):
     assert refusal.value.body["error"]["type"] == "invalid_request_error"
     with pytest.raises(anthropic.APIStatusError, match="no token"):
         list(claude.create(**request, stream=True, extra_body=NO_TOKEN))
+
+
+def test_neighbouring_turns_of_one_role_are_one_turn(qwen):
+    uses = [{"type": "tool_use", "id": id_, "name": "f", "input": {}} for id_ in "ab"]
+    turns = [
+        user(text("One")),
+        {"role": "user", "content": "Two"},
+        *({"role": "assistant", "content": [use]} for use in uses),
+        user(result("a", "wet"), text("Three")),
+        user(result("b", None)),
+    ]
+    assert prompt(qwen, messages=turns).split("<|im_end|>\n<|im_start|>") == [
+        "<|im_start|>user\nOne\nTwo",
+        "assistant\n" + "<tool_call>f{}</tool_call>" * 2,
+        "tool\nwet",
+        "tool\n",
+        "user\nThree",
+        "assistant\n",
+    ]
+
+
+@pytest.mark.parametrize(
+    "block, shown",
+    [
+        (result("a", "No such file", is_error=True), "Error:\nNo such file"),
+        (result("a", [text("Fine")], is_error=False), "Fine"),
+        (result("a", [{"type": "tool_reference", "tool_name": "g"}]), "The tool g is available."),
+        (result("a", [{"type": "image"}]), "[image left out: this model reads only text]"),
+    ],
+)
+def test_the_model_is_told_what_a_result_holds(qwen, block, shown):
+    use = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+    turns = [*QUESTION, {"role": "assistant", "content": [use]}, user(block)]
+    assert f"<|im_start|>tool\n{shown}<|im_end|>" in prompt(qwen, messages=turns)
+
+
+def test_a_system_message_may_come_last_and_withdraw_a_tool(qwen):
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "g"}}
+    turns = [*QUESTION, {"role": "system", "content": [text("It is noon."), removal]}]
+    ending = (
+        "system\nIt is noon.\nThe tool g is no longer available.<|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert prompt(qwen, messages=turns).endswith(ending)
+
+
+def test_a_deferred_tool_is_listed_last(qwen):
+    shown = prompt(qwen, tools=[TOOL | {"name": "found", "defer_loading": True}, TOOL])
+    assert shown.index('"weather"') < shown.index('"found"')
+
+
+def test_the_billing_header_never_reaches_the_prompt(qwen):
+    header, plain = "x-anthropic-billing-header: build=1a;", prompt(qwen, system="Be brief.")
+    assert prompt(qwen, system=[text(header), text("Be brief.")]) == plain
+    assert prompt(qwen, system=f"{header}\nBe brief.") == plain
+    assert prompt(qwen, system=[text("Be brief."), text(header)]) == plain
+    assert prompt(qwen, system=[text(header)]) == prompt(qwen)
+
+
+def test_max_tokens_0_only_fills_the_cache(qwen, claude):
+    qwen.dictate("Yes.")
+    request = {"model": "", "system": STORY * 2, "messages": QUESTION, "max_tokens": 0}
+    first = claude.create(**request)
+    with claude.stream(**request) as stream:
+        second = stream.get_final_message()
+    for message in first, second:
+        assert (message.content, message.stop_reason, message.usage.output_tokens) == (
+            [],
+            "max_tokens",
+            0,
+        )
+    assert second.usage.input_tokens <= 16 < first.usage.input_tokens
+
+
+def test_max_tokens_may_exceed_the_context(qwen):
+    qwen.dictate("Yes.")
+    assert qwen.ok("/v1/messages", messages=QUESTION, max_tokens=32000)["stop_reason"] == "end_turn"
+
+
+def test_enabled_thinking_is_switched_on_and_bounded(qwen, server):
+    thinking = {"type": "enabled", "budget_tokens": 3}
+    chat = translate(MessagesBody(messages=QUESTION, thinking=thinking))
+    assert chat["chat_template_kwargs"] == {"enable_thinking": True}
+    qwen.dictate("123456789")
+    request = {"messages": QUESTION, "max_tokens": 12, "thinking": thinking}
+    assert qwen.ok("/v1/messages", **request)["content"][0]["thinking"] == "123"
+    assert server.ok("/v1/messages", **request)["content"][0]["type"] == "text"  # it cannot think
+
+
+def test_a_schema_is_taken_under_both_its_names(server):
+    format_ = {"type": "json_schema", "schema": SCHEMA}
+    for fields in {"output_format": format_}, {"output_config": {"format": format_}}:
+        (block,) = server.ok("/v1/messages", messages=QUESTION, max_tokens=200, **fields)["content"]
+        assert json.loads(block["text"])["city"] in ("Oslo", "Rome")
+
+
+def test_only_our_own_signatures_are_read(qwen):
+    def count(signature):
+        thought = {"type": "thinking", "thinking": "", "signature": signature}
+        turns = [*QUESTION, {"role": "assistant", "content": [thought, text("")]}, *QUESTION]
+        return qwen.post("/v1/messages/count_tokens", messages=turns).json()
+
+    assert count("EqQBCkgIARAB") == count("") != count("stanchion:SG0u")
+    assert count("stanchion:?")["error"]["param"] == "signature"

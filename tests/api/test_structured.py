@@ -94,7 +94,9 @@ def test_grammars_that_never_compile_hold_up_nobody(server):
     with ThreadPoolExecutor(2) as pool:
         slow = [pool.submit(server.try_complete, guided_regex="a?" * 100_000) for _ in range(2)]
         trials = eventually(lambda: len(found := server.workers()) == workers + 2 and found)
-        trials = [process for process in trials if "stanchion.text.trial" in process.cmdline()]
+        trials = [
+            process for process in trials if "stanchion.text.grammar.trial" in process.cmdline()
+        ]
         for trial in trials:
             trial.suspend()
         assert server.choice(**known)["text"] == "known" and server.choice()["text"]

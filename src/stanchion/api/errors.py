@@ -1,16 +1,11 @@
-"""Errors in OpenAI's shape, and in Anthropic's."""
+"""Errors in OpenAI's shape, which is that of every route but Anthropic's."""
 
+import logging
 from typing import Any
 
-from stanchion.types.errors import RequestError, RequestFaultError, UnavailableError
+from stanchion.types.errors import RequestError, RequestFaultError
 
-ANTHROPIC_KINDS = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    503: "overloaded_error",
-}
+log = logging.getLogger(__name__)
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -22,13 +17,11 @@ def error_body(error: RequestError) -> dict[str, Any]:
     return {"error": details}
 
 
-def anthropic_error_body(error: RequestError) -> dict[str, Any]:
-    kind = ANTHROPIC_KINDS.get(error.status, "api_error")
-    return {"type": "error", "error": error_body(error)["error"] | {"type": kind}}
-
-
-def error_headers(error: RequestError) -> dict[str, str]:
-    if isinstance(error, UnavailableError):
-        return {"retry-after": "1"}
-    # Without this, OpenAI's clients would carry the request to two more replicas.
-    return {"x-should-retry": "false"} if isinstance(error, RequestFaultError) else {}
+def contain(error: Exception) -> RequestError:
+    """A bug while serving a request ends that request alone."""
+    if isinstance(error, RequestError):
+        # Their frames hold the parsed body, in a cycle that only a full collection would free.
+        error.__traceback__ = error.__context__ = None
+        return error
+    log.error("A request failed unexpectedly", exc_info=error)
+    return RequestFaultError(f"the request failed unexpectedly ({type(error).__name__})")

@@ -1,4 +1,7 @@
-"""The shapes of request bodies. Ranges are checked at admission, for every route alike."""
+"""The fields that routes share, and the chat that each API is translated into.
+
+Ranges are checked at admission, for every route alike.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,8 +10,9 @@ from typing import Any, ClassVar
 import msgspec
 
 from stanchion.engine.admission import Options
-from stanchion.text.layout import PLAIN, Layout
+from stanchion.text.formats.plan import PLAIN, ReplyPlan
 from stanchion.types import checks
+from stanchion.types.adapters import Adapter
 from stanchion.types.errors import InvalidRequestError
 from stanchion.types.sampling import SamplingParams
 
@@ -41,7 +45,7 @@ class SamplingBody(Body, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Any = None  # checked in Python, since msgspec would keep the GIL for a huge one
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     max_tokens: int | None = None
@@ -107,10 +111,10 @@ class GenerationBody(SamplingBody, kw_only=True):
         given = {name: value for name, value in fields.items() if value is not None}
         return SamplingParams(**{"max_tokens": None, **defaults, **given})
 
-    def options(self, field: str, layout: Layout = PLAIN) -> Options:
+    def options(self, field: str, adapter: Adapter | None, plan: ReplyPlan = PLAIN) -> Options:
         shape_field = self.shape_field or ""
         special = self.add_special_tokens
-        return Options(field, special, self.cache_salt, self.priority, layout, shape_field)
+        return Options(field, special, self.cache_salt, self.priority, plan, shape_field, adapter)
 
     @property
     def shape_field(self) -> str | None:
@@ -143,19 +147,6 @@ class GenerationBody(SamplingBody, kw_only=True):
         return {"json": wrapper["schema"]}
 
 
-class CompletionBody(GenerationBody, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {
-        **GenerationBody.unsupported,
-        "suffix": ("",),
-        "prompt_embeds": (),
-        "thinking_token_budget": (),
-    }
-
-    prompt: str | list[Any]
-    max_tokens: int | None = 16
-    logprobs: int | None = None
-
-
 class ChatBody(GenerationBody, kw_only=True):
     unsupported: ClassVar[Unsupported] = {
         **GenerationBody.unsupported,
@@ -183,17 +174,4 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-
-
-class TokenizeBody(Body, kw_only=True):
-    prompt: str
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
-
-
-class TokenizeChatBody(ChatBody, kw_only=True):
-    return_token_strs: bool = False
-
-
-class DetokenizeBody(Body, kw_only=True):
-    tokens: list[int]
+    mm_processor_kwargs: dict[str, Any] | None = None

@@ -4,52 +4,36 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 
-from stanchion.engine.admission import Job
-from stanchion.engine.generation import Delta
-from stanchion.engine.logprobs import ranked_prompt
-from stanchion.server.agents import layout_of
-from stanchion.server.exchange import Json, OpenAIExchange, check_echo
-from stanchion.server.frontend import Frontend
-from stanchion.server.logprobs import LogprobWriter
-from stanchion.server.schemas import ChatBody
+from msgspec.structs import replace
+
+from stanchion.api.agents import admit_chat, names_a_tool
+from stanchion.api.encoding import Json, LazyText
+from stanchion.api.openai.common import OpenAIResponder, check_echo, prompt_text, token_ids
+from stanchion.api.openai.logprobs import LogprobWriter
+from stanchion.api.schemas import ChatBody
+from stanchion.api.served import ServedModel
+from stanchion.engine.reply import Delta
+from stanchion.text.attachments import MARK
+from stanchion.text.formats.pieces import merged
 from stanchion.text.messages import normalise
-from stanchion.text.pieces import merged
-from stanchion.types import checks
-from stanchion.types.errors import InvalidRequestError
 
 
-def admit_chat(frontend: Frontend, body: ChatBody) -> list[Job]:
-    admission = frontend.engine.admission
-    if body.top_logprobs and not body.logprobs:
-        raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    top = admission.top_logprobs("top_logprobs", body.top_logprobs)
-    defaults = dict(frontend.sampling_defaults)
-    if defaults.get("max_tokens", 0) > admission.max_length:
-        del defaults["max_tokens"]
-    if body.max_completion_tokens is not None:
-        body.max_tokens = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
-    params = body.sampling_params(defaults, logprobs=top if body.logprobs else None)
-    prompt = frontend.render(body)
-    layout = layout_of(frontend, body, prompt)
-    return admission.admit([prompt], params, body.options("messages", layout))
-
-
-class ChatCompletion(OpenAIExchange):
+class ChatResponder(OpenAIResponder):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, frontend: Frontend, fields: Json, request_id: str | None = None) -> None:
-        self._body = body = frontend.parse(fields, ChatBody)
-        super().__init__(frontend, body, request_id)
-        self._tokenizer = frontend.engine.text.tokenizer
-        self._logprobs = LogprobWriter(self._tokenizer, body.return_tokens_as_token_ids)
-        self.jobs = admit_chat(frontend, body)
+    def __init__(self, model: ServedModel, fields: Json, request_id: str | None = None) -> None:
+        body = model.parse(fields, ChatBody)
+        super().__init__(model, body, admit_chat(model, body), request_id)
+        self._body = replace(body, messages=[], tools=None, documents=None)
+        self._tokenizer = model.engine.text.tokenizer
+        self._writer = LogprobWriter(self._tokenizer, body.return_tokens_as_token_ids)
         self._calls = Counter[int]()  # begun so far, by choice
         self._echoed = ""
         if body.echo:
-            (last,) = normalise(body.messages[-1:], keep_developer=True)
-            self._echoed = last["content"] if last["role"] == "assistant" else ""
+            (last,) = normalise(body.messages[-1:], attached=[])
+            self._echoed = MARK.sub("", last["content"]) if last["role"] == "assistant" else ""
             check_echo(len(self._echoed), self.jobs[0].params.n)
 
     def whole(self, choices: list[Delta]) -> Json:
@@ -68,7 +52,9 @@ class ChatCompletion(OpenAIExchange):
         message["content"] = self._echoed + message["content"]
         if not message["content"] and (calls or choice.reasoning_tokens):
             message["content"] = None
-        return self._word(choice) | {"message": message | ({"tool_calls": calls} if calls else {})}
+        return self._outcome(choice) | {
+            "message": message | ({"tool_calls": calls} if calls else {})
+        }
 
     def chunks(self, delta: Delta, is_first: bool) -> Iterator[Json]:
         def chunk(part: Json) -> Json:
@@ -79,7 +65,7 @@ class ChatCompletion(OpenAIExchange):
             yield chunk({"role": "assistant", "content": self._echoed}) | self._about_prompt(delta)
         *earlier, last = list(self._parts(delta)) or [{"content": ""}]
         yield from map(chunk, earlier)
-        yield {"choices": [self._word(delta) | {"delta": last}]}
+        yield {"choices": [self._outcome(delta) | {"delta": last}]}
 
     def _parts(self, delta: Delta) -> Iterator[Json]:
         """Each piece as a stream's delta. A whole message is their sum."""
@@ -97,26 +83,27 @@ class ChatCompletion(OpenAIExchange):
                     call["function"] = {"name": text, "arguments": ""}
                 yield {"tool_calls": [{"index": self._calls[delta.index] - 1, **call}]}
 
-    def _word(self, delta: Delta) -> Json:
+    def _outcome(self, delta: Delta) -> Json:
+        """All of a choice but its message."""
         # As at OpenAI, a call that the client named ends with "stop".
-        is_called = self._calls[delta.index] and not isinstance(self._body.tool_choice, dict)
+        is_called = self._calls[delta.index] and not names_a_tool(self._body.tool_choice)
         reason = delta.finish_reason
         choice: Json = {
             "index": delta.index,
-            "logprobs": self._logprobs.chat(delta.tokens) if self._body.logprobs else None,
+            "logprobs": self._writer.chat(delta) if self._body.logprobs else None,
             "finish_reason": "tool_calls" if is_called and reason == "stop" else reason,
             "stop_reason": delta.stop_reason,
         }
         if self._body.return_token_ids:
-            choice["token_ids"] = [drawn.token for drawn in delta.tokens]
+            choice["token_ids"] = token_ids(delta)
         return choice
 
     def _about_prompt(self, delta: Delta) -> Json:
         about: Json = {}
         if self._body.prompt_logprobs is not None:
-            about["prompt_logprobs"] = ranked_prompt(delta, self._tokenizer)
+            about["prompt_logprobs"] = self._writer.prompt(delta)
         if self._body.return_token_ids:
-            about["prompt_token_ids"] = list(delta.job.prompt)
+            about["prompt_token_ids"] = delta.job.prompt
         if self._body.return_prompt_text:
-            about["prompt_text"] = delta.job.text or self._tokenizer.decode(delta.job.prompt)
+            about["prompt_text"] = LazyText(prompt_text(delta.job, self._tokenizer))
         return about

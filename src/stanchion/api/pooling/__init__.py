@@ -1,0 +1,1 @@
+"""Embeddings, classes and scores: the routes of a model that gives vectors."""

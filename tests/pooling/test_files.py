@@ -1,0 +1,94 @@
+"""What the flags and a model's files decide, and what they cannot ask for."""
+
+import json
+import shutil
+
+import pytest
+
+from stanchion.checkpoint.identity import identify
+from stanchion.engine.plan import LaunchPlan
+from stanchion.types.config import EngineConfig
+from stanchion.types.errors import StartupError
+from tests.support.tiny import edit_json, edit_tensors
+
+
+def plan(folder, **flags):
+    made = LaunchPlan(EngineConfig(model=str(folder), **flags))
+    identify(folder, made.values)
+    return made
+
+
+@pytest.fixture
+def folder(embedder, tmp_path):
+    return shutil.copytree(embedder, tmp_path / "model")
+
+
+def test_flags_overrule_the_files(embedder, tiny):
+    assert plan(embedder).model.summary == "embed with a width of 40: mean, dense, normalise"
+    config = {"pooling_type": "CLS", "normalize": False, "dimensions": 8}
+    summary = plan(embedder, pooler_config=config).model.summary
+    assert summary == "embed with a width of 8: first, dense"
+    assert (plan(embedder).length, plan(embedder, max_model_len=300).length) == (200, 300)
+    assert not plan(tiny).model.emits
+    for flags in {"runner": "pooling"}, {"convert": "embed"}, {"task": "embed"}:
+        assert plan(tiny, **flags).model.summary == "embed with a width of 72: last, normalise"
+
+
+def test_older_folders_are_read(folder):
+    wanted = plan(folder).text.tokenizer.encode("The Ferry.")
+    switches = {"pooling_mode_mean_tokens": False, "pooling_mode_cls_token": True}
+    edit_json(folder / "1_Pooling/config.json", pooling_mode=None, **switches)
+    settings = json.dumps({"max_seq_length": 99, "do_lower_case": True})
+    (folder / "sentence_bert_config.json").write_text(settings, "utf-8-sig")
+    pieces = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    (folder / "vocab.txt").write_text("\n".join(pieces))
+    (folder / "tokenizer.json").unlink()
+    name = "embeddings.LayerNorm"
+    edit_tensors(folder, lambda t: t.update({f"{name}.gamma": t.pop(f"{name}.weight")}))
+    older = plan(folder)
+    assert (older.length, older.model.pooler.modes) == (99, ("first",))
+    assert older.model.pooler.lower_case and older.text.tokenizer.encode("The Ferry.") == wanted
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"runner": "generate"}, "is an encoder"),
+        ({"runner": "draft"}, "runner must be one of"),
+        ({"task": "embed", "runner": "pooling"}, "or the older --task"),
+        ({"max_model_len": 401}, "only 400 positions"),
+        ({"pooler_config": {"pooling_type": "ALL"}}, "pooling_type must be one of"),
+        ({"pooler_config": {"step_tag_id": 1}}, "unsupported key step_tag_id"),
+        ({"pooler_config": {"dimensions": 41}}, "dimensions must be at most 40"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(embedder, flags, message):
+    with pytest.raises(StartupError, match=message):
+        plan(embedder, **flags)
+
+
+def test_a_language_model_needs_more_to_pool(tiny):
+    with pytest.raises(StartupError, match="add --runner pooling"):
+        plan(tiny, pooler_config={"pooling_type": "MEAN"})
+    with pytest.raises(StartupError, match=r"lacks the tensor score\.weight"):
+        plan(tiny, convert="classify")
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode": "max"}, "max pooling is not supported"),
+        ("2_Dense/config.json", {"out_features": 41}, "2_Dense/linear.weight has shape"),
+        ("2_Dense/config.json", {}, "2_Dense/config.json lacks out_features"),
+        ("2_Dense/model.safetensors", None, "has no model.safetensors"),
+        ("modules.json", [{"type": "a.Router", "path": ""}], "lists Router"),
+        ("modules.json", [{"type": "a.Pooling", "path": "../x"}], "outside its folder"),
+        ("modules.json", [1], "each with a type and a path"),
+    ],
+)
+def test_files_that_cannot_be_followed_are_refused(folder, file, content, message):
+    (folder / file).unlink()
+    if content is not None:
+        (folder / file).write_text(json.dumps(content))
+    with pytest.raises(StartupError, match=message):
+        plan(folder)
