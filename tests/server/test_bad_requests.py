@@ -5,11 +5,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stanchion.server.app import POST_ROUTES
-from stanchion.server.messages import MessagesBody
-from stanchion.server.responses import ResponsesBody
-from stanchion.server.schemas import ChatBody, CompletionBody
+from stanchion.api.anthropic.request import MessagesBody
+from stanchion.api.openai.completions import CompletionBody
+from stanchion.api.openai.responses.request import ResponsesBody
+from stanchion.api.pooling.embeddings import EmbeddingBody
+from stanchion.api.pooling.scores import RerankBody
+from stanchion.api.routes import ROUTES
+from stanchion.api.schemas import ChatBody
 from stanchion.types import limits
+from tests.support.pooling import make_backbone
+from tests.support.server import serve
 from tests.support.tiny import EOS, VOCAB_SIZE
 
 JSON = {"Content-Type": "application/json"}
@@ -160,6 +165,26 @@ SOUND = {
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [5]},
 }
+GENERATING = list(SOUND)
+POOLING = {
+    "/v1/embeddings": {"input": "Hi"},
+    "/classify": {"input": "Hi"},
+    "/score": {"queries": "Hi", "documents": ["Ho"]},
+    "/rerank": {"query": "Hi", "documents": ["Ho"]},
+}
+SOUND |= POOLING
+POOLING_FIELDS = st.sampled_from(
+    sorted({*EmbeddingBody.__struct_fields__, *RerankBody.__struct_fields__, *POOLING["/score"]})
+)
+
+
+@pytest.fixture(scope="module")
+def poolers(tiny, tmp_path_factory):
+    """A server for each pooling route."""
+    head, small = "AutoModelForSequenceClassification", ("--threads", 1, "--runner", "pooling")
+    scorer = make_backbone(tmp_path_factory.mktemp("scorer"), "bert", head, num_labels=1)
+    with serve(scorer, *small) as scoring, serve(tiny, *small) as embedding:
+        yield dict.fromkeys(POOLING, scoring) | {"/v1/embeddings": embedding}
 
 
 def survives(server, path, fields):
@@ -169,12 +194,20 @@ def survives(server, path, fields):
     return reply
 
 
-@pytest.mark.parametrize("path", POST_ROUTES)
-def test_the_body_that_the_fuzzer_spoils_is_sound(server, path):
-    assert survives(server, path, {}).status_code == 200
+def test_the_fuzzer_spoils_a_sound_body_for_every_route(server, poolers):
+    assert {ROUTES[path] for path in SOUND} == set(ROUTES.values())  # some have several paths
+    for path in SOUND:
+        assert survives(poolers.get(path, server), path, {}).status_code == 200, path
 
 
-@pytest.mark.parametrize("path", POST_ROUTES)
+@pytest.mark.parametrize("path", POOLING)
+@settings(max_examples=100)
+@given(st.dictionaries(POOLING_FIELDS, VALUES, max_size=2))
+def test_no_pooling_body_gets_a_5xx(poolers, path, fields):
+    survives(poolers[path], path, fields)
+
+
+@pytest.mark.parametrize("path", GENERATING)
 @settings(max_examples=300)
 @given(
     st.dictionaries(FIELDS, VALUES, max_size=2)

@@ -1,9 +1,7 @@
 """Dead, frozen and faulty workers, and clients that misbehave."""
 
-import json
 import os
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -123,14 +121,7 @@ def test_even_a_frozen_worker_ends_when_its_server_is_killed(tiny):
 
 
 def open_request(server, **fields):
-    """Sends a request and reads nothing."""
-    body = json.dumps(LONG | {"prompt": "Hi"} | fields)
-    connection = socket.socket()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-    connection.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-    connection.sendall((head + body).encode())
-    return connection
+    return server.send("/v1/completions", **LONG | {"prompt": "Hi"} | fields)
 
 
 @pytest.mark.parametrize("stream", [False, True])

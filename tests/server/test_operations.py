@@ -7,10 +7,6 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from stanchion.server.config import ServerConfig
-from stanchion.server.frontend import LARGE_BYTES, MAX_HELD_BYTES, Frontend
-from stanchion.types.config import EngineConfig
-from stanchion.types.errors import UnavailableError
 from tests.support import faulty, templates
 from tests.support.agents import QUESTION
 from tests.support.server import NGRAM, eventually, serve
@@ -83,16 +79,6 @@ def test_bytes_that_have_not_arrived_take_no_room(server, framing):
             client = waiting.enter_context(socket.create_connection(address))
             client.sendall(b"POST /tokenize HTTP/1.1\r\nHost: a\r\n%b\r\n\r\n" % framing)
         eventually(lambda: server.http.get("/load").json() == {"server_load": 40})
-        chunks = iter([b'{"prompt": "x"', b" " * LARGE_BYTES, b"}"])
+        chunks = iter([b'{"prompt": "x"', b" " * 100_000, b"}"])
         assert server.http.post("/tokenize", content=chunks).status_code == 200
     eventually(lambda: server.http.get("/load").json() == {"server_load": 0})
-
-
-def test_only_large_bodies_are_refused_while_too_many_bytes_are_held():
-    frontend = Frontend(EngineConfig(model="m"), ServerConfig())
-    for _ in range(2):  # the first round gives all of its bytes back
-        with frontend.seat() as first, frontend.seat() as second:
-            first(MAX_HELD_BYTES)
-            second(LARGE_BYTES)
-            with pytest.raises(UnavailableError):
-                second(1)

@@ -1,1 +1,1 @@
-"""The HTTP routes, their schemas and the metrics."""
+"""HTTP: the routes, their transport, authentication and metrics."""

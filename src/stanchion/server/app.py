@@ -1,104 +1,138 @@
 """The routes."""
 
 import time
+from collections.abc import Sequence
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.routing import Route
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Mount, Route, Router
 from starlette.types import ASGIApp
 
 import stanchion
-from stanchion.server import tokens
+from stanchion.api.config import ServerConfig
+from stanchion.api.encoding import Json
+from stanchion.api.errors import contain, error_body
+from stanchion.api.routes import ROUTES
+from stanchion.api.served import ServedModel
+from stanchion.server.adapters import adapter_routes
 from stanchion.server.auth import RequireKey
-from stanchion.server.chat import ChatCompletion
-from stanchion.server.completions import Completion
-from stanchion.server.config import ServerConfig
-from stanchion.server.errors import error_body
-from stanchion.server.exchange import Json
-from stanchion.server.frontend import Frontend
-from stanchion.server.messages import Message, count_tokens
-from stanchion.server.responses import ModelResponse
-from stanchion.server.transport import Endpoint, Handler, contain, error_response, json_response
+from stanchion.server.exchange import Exchange, Observed, Recorder
+from stanchion.server.http_metrics import HttpMetrics
+from stanchion.server.page import Latencies, page_routes
+from stanchion.server.request_log import RequestLog
+from stanchion.server.state import ServerState
+from stanchion.server.transport import Endpoint, error_response, json_response
 from stanchion.types.errors import NotFoundError, RequestError
 
-POST_ROUTES: dict[str, Handler] = {
-    "/v1/completions": Completion,
-    "/v1/chat/completions": ChatCompletion,
-    "/v1/responses": ModelResponse,
-    "/v1/messages": Message,
-    "/v1/messages/count_tokens": count_tokens,
-    "/tokenize": tokens.tokenize,
-    "/detokenize": tokens.detokenize,
-}
 
-
-def build_app(frontend: Frontend, config: ServerConfig, registry: CollectorRegistry) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
-    for path, handler in POST_ROUTES.items():
-        app.router.routes.append(Route(path, Endpoint(frontend, handler), methods=["POST"]))
-    _add_probes(app, frontend, registry)
-    _add_models(app, frontend)
-
-    @app.exception_handler(RequestError)
-    async def refuse(request: Request, error: Exception) -> Response:
-        return error_response(contain(error), request.scope)
-
-    @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        body = error_body(
-            NotFoundError(f"{error.detail}: {request.method} {request.scope['path']}")
+def build_app(
+    state: ServerState,
+    config: ServerConfig,
+    registry: CollectorRegistry,
+    others: Sequence[Recorder],
+) -> ASGIApp:
+    """Each wrapper sees a request before those made above it."""
+    posts = [
+        Route(path, Endpoint(state, route), methods=["POST"]) for path, route in ROUTES.items()
+    ]
+    latencies = Latencies()
+    routes = [*posts, *_probes(state, registry), *_models(state), *page_routes(state, latencies)]
+    if config.runtime_lora_updating:
+        routes += adapter_routes(state)
+    app: ASGIApp = Starlette(
+        routes=routes, exception_handlers={RequestError: _refuse, HTTPException: _no_route}
+    )
+    if config.api_key:
+        app = RequireKey(app, config.api_key)
+    if config.allowed_origins:  # a browser's preflight request carries no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=[origin.rstrip("/") for origin in config.allowed_origins],
+            allow_methods=config.allowed_methods,
+            allow_headers=config.allowed_headers,
+            allow_credentials=config.allow_credentials,
+            expose_headers=("x-request-id", "retry-after", "x-should-retry"),
         )
-        body["error"]["code"] = error.status_code
-        return json_response(body, error.status_code, error.headers)
+    recorders = HttpMetrics(registry).record, RequestLog(config).record, latencies.record, *others
+    app = Observed(app, routes, recorders)
+    return _mounted(app, config.root_path) if config.root_path else app
 
-    return RequireKey(app, config.api_key) if config.api_key else app
+
+def _mounted(app: ASGIApp, root: str) -> ASGIApp:
+    """Some proxies strip the prefix and some do not, and probes go around them all."""
+    routes = [Route(root, RedirectResponse(f"{root}/")), Mount(root, app)]
+    return Router(routes, redirect_slashes=False, default=app)
 
 
-def _add_probes(app: FastAPI, frontend: Frontend, registry: CollectorRegistry) -> None:
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    @app.api_route("/ping", methods=["GET", "POST"])
-    async def health() -> Response:
-        return Response(status_code=200 if frontend.is_healthy else 503)
+async def _refuse(request: Request, error: Exception) -> Response:
+    return error_response(contain(error), request.scope)
 
-    @app.api_route("/ready", methods=["GET", "HEAD"])
-    async def ready() -> Response:
-        return Response(status_code=200 if frontend.is_ready else 503)
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    failure = NotFoundError(f"{error.detail}: {request.method} {request.scope['path']}")
+    Exchange.of(request.scope).failure = failure
+    body = error_body(failure)
+    body["error"]["code"] = error.status_code
+    return json_response(body, error.status_code, error.headers)
+
+
+def _probes(state: ServerState, registry: CollectorRegistry) -> list[Route]:
+    async def health(request: Request) -> Response:
+        return Response(status_code=200 if state.is_healthy else 503)
+
+    async def ready(request: Request) -> Response:
+        return Response(status_code=200 if state.is_ready else 503)
+
+    async def metrics(request: Request) -> Response:
         return Response(generate_latest(registry), media_type="text/plain; version=0.0.4")
 
-    @app.get("/load")
-    async def load() -> Response:
-        return json_response({"server_load": frontend.open_requests})
+    async def load(request: Request) -> Response:
+        return json_response({"server_load": state.open_requests})
 
-    @app.get("/version")
-    async def version() -> Response:
+    async def version(request: Request) -> Response:
         return json_response({"version": stanchion.__version__})
 
+    return [
+        Route("/health", health),
+        Route("/ping", health, methods=["GET", "POST"]),
+        Route("/ready", ready),
+        Route("/metrics", metrics),
+        Route("/load", load),
+        Route("/version", version),
+    ]
 
-def _add_models(app: FastAPI, frontend: Frontend) -> None:
+
+def _models(state: ServerState) -> list[Route]:
     created = int(time.time())
 
-    async def card(name: str) -> Json:
-        await frontend.loaded.wait()
+    def card(model: ServedModel, name: str) -> Json:
+        adapter = model.engine.adapters.named.get(name)
         return {
             "id": name,
             "object": "model",
             "created": created,
             "owned_by": "stanchion",
-            "root": frontend.engine.config.model,
-            "parent": None,
-            "max_model_len": frontend.engine.admission.max_length,
+            "root": adapter.path if adapter else model.engine.config.model,
+            "parent": model.names[0] if adapter else None,
+            "max_model_len": model.engine.admission.max_length,
             "permission": [],
         }
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        cards = [await card(name) for name in frontend.model_names]
+    async def all_cards(request: Request) -> Response:
+        await state.loaded.wait()
+        model = state.service.model
+        cards = [card(model, name) for name in (*model.names, *model.engine.adapters.named)]
         return json_response({"object": "list", "data": cards})
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        return json_response(await card(frontend.model_name(name)))
+    async def one_card(request: Request) -> Response:
+        await state.loaded.wait()
+        model, name = state.service.model, request.path_params["name"]
+        model.adapter(name)  # refuses an unknown one
+        return json_response(card(model, model.name(name)))
+
+    return [Route("/v1/models", all_cards), Route("/v1/models/{name:path}", one_card)]

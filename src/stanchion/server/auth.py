@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stanchion.server.exchange import Exchange
+from stanchion.server.page import FILES
 from stanchion.server.transport import error_response
 from stanchion.types.errors import UnauthorizedError
 
-OPEN_PATHS = frozenset({"/health", "/ping", "/ready", "/metrics", "/load"})
+OPEN_ROUTES = frozenset({"/health", "/ping", "/ready", "/metrics", "/load", *FILES})
 
 
 class RequireKey:
@@ -18,18 +20,19 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["path"] not in OPEN_PATHS and not self._has_key(Headers(scope=scope)):
+        scope["auth"] = self._known_key(Headers(scope=scope))
+        if Exchange.of(scope).route not in OPEN_ROUTES and scope["auth"] is None:
             app = error_response(UnauthorizedError("the API key is missing or wrong"), scope)
         await app(scope, receive, send)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _known_key(self, headers: Headers) -> int | None:
+        """Its place among the keys."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offered = [
             token.strip() if scheme.lower() == "bearer" else "",
             headers.get("x-api-key", ""),
         ]
-        return any(
-            hmac.compare_digest(offer.encode("latin-1"), key)
-            for offer in offered
-            for key in self._keys
-        )
+        for place, key in enumerate(self._keys):
+            if any(hmac.compare_digest(offer.encode("latin-1"), key) for offer in offered):
+                return place
+        return None

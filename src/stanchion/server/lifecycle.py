@@ -2,29 +2,37 @@
 
 import asyncio
 import contextlib
-import gc
+import functools
 import logging
 import signal
 import socket
+import ssl
 import sys
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterator, Sequence
+from typing import cast
 
 import prometheus_client
 import uvicorn
 
+from stanchion.api.config import ServerConfig
+from stanchion.api.service import Service
 from stanchion.engine.engine import Engine
 from stanchion.server.app import build_app
-from stanchion.server.config import ServerConfig
-from stanchion.server.frontend import Frontend
+from stanchion.server.connections import IDLE_SECONDS, Connection, Connections
+from stanchion.server.exchange import Recorder
+from stanchion.server.heap import Heap
 from stanchion.server.metrics import register_metrics
+from stanchion.server.state import ServerState
 from stanchion.server.statistics import log_statistics
 from stanchion.types.config import EngineConfig
 
 log = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 2  # for the last replies and errors to reach their clients
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies idle, so they never race a close
+# libuv accepts one connection from each descriptor in a turn of the loop. With only one, a probe
+# behind a crowd would wait for as many turns as there are in it.
+LISTENERS = 32
 
 
 class HttpServer(uvicorn.Server):
@@ -39,41 +47,55 @@ async def serve(
     starting: Awaitable[Engine],
     engine_config: EngineConfig,
     config: ServerConfig,
+    tls: ssl.SSLContext | None,
+    tracers: Sequence[Recorder],
 ) -> int:
     """Serve until a signal or a fatal fault, and return the exit status."""
     sys.setswitchinterval(0.001)  # the loop must not wait long on a thread that is tokenising
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-    frontend, registry = Frontend(engine_config, config), prometheus_client.CollectorRegistry()
+    places = engine_config.seats + config.max_num_queued_reqs
+    connections = Connections(places)
+    most = connections.most * 3 // 4  # the rest are for probes, and for saying that it is full
+    if places > most:
+        places = most
+        log.warning("The limit on open files (ulimit -n) leaves room for only %d requests", places)
+    state = ServerState(places, engine_config.request_memory_bytes)
+    heap = Heap(lambda: len(connections.open) + state.open_requests)
+    registry = prometheus_client.CollectorRegistry()
     http = HttpServer(
         uvicorn.Config(
-            build_app(frontend, config, registry),
+            build_app(state, config, registry, [*tracers, heap.record]),
+            http=cast(type[Connection], functools.partial(Connection, connections)),
+            backlog=socket.SOMAXCONN,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
             lifespan="off",
             ws="none",
             log_config=None,
             log_level="error",
             access_log=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=FLUSH_SECONDS,
         )
     )
-    serving = asyncio.create_task(http.serve([listener]))
+    listeners = [listener, *(listener.dup() for _ in range(LISTENERS - 1))]
+    serving = asyncio.create_task(http.serve(listeners))
     engine = await starting
-    register_metrics(registry, engine, frontend.model_names[0])
-    frontend.attach(engine)
-    gc.freeze()  # or each full collection would walk all that start-up left behind
+    state.attach(Service(engine, config))
+    register_metrics(registry, state.service)
+    heap.take_over()
 
     # Until here a signal ends the process at once, since there is nothing to finish.
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     log.info("Ready")
-    reporting = asyncio.create_task(log_statistics(engine, config.log_stats_interval))
+    reporting = asyncio.create_task(log_statistics(state.service, config.log_stats_interval))
     if config.disable_log_stats:
         reporting.cancel()
     signalled = asyncio.create_task(signals.get())
     await asyncio.wait((signalled, engine.stopped, serving), return_when=asyncio.FIRST_COMPLETED)
     if signalled.done():
-        await _drain(frontend, config.shutdown_timeout, signals)
+        await _drain(state, connections, config.shutdown_timeout, signals)
     status = 0 if signalled.done() and engine.failure is None else 1
     signalled.cancel()
     reporting.cancel()
@@ -85,14 +107,18 @@ async def serve(
     return status
 
 
-async def _drain(frontend: Frontend, seconds: float, signals: asyncio.Queue[int]) -> None:
-    frontend.draining = True
-    if frontend.open_requests:
+async def _drain(
+    state: ServerState, connections: Connections, seconds: float, signals: asyncio.Queue[int]
+) -> None:
+    state.draining = True
+    if state.open_requests:
         log.info(
             "Shutting down: %d requests have %g s to finish; signal again to stop now",
-            frontend.open_requests,
+            state.open_requests,
             seconds,
         )
     deadline = time.monotonic() + seconds
-    while frontend.open_requests and signals.empty() and time.monotonic() < deadline:
+    while signals.empty() and time.monotonic() < deadline:
+        if not state.open_requests and not connections.has_unsent_bytes:
+            return
         await asyncio.sleep(0.05)

@@ -6,35 +6,42 @@ import time
 from collections import Counter
 from typing import NoReturn
 
-from stanchion.engine.engine import Engine
+from stanchion.api.service import Service
+from stanchion.engine.status import ReplicaStatus
 
 log = logging.getLogger(__name__)
 
 
-async def log_statistics(engine: Engine, seconds: float) -> NoReturn:
-    """Each figure covers the time since the last line. An idle engine logs nothing."""
-    before, since = _totals(engine), time.monotonic()
+async def log_statistics(service: Service, seconds: float) -> NoReturn:
+    """A line for each replica that is not idle. Each figure covers the time since the last."""
+    engine = service.engine
+    memory = "CPU" if engine.device.backend == "native" else "GPU"
+    before, since = engine.status(), time.monotonic()
     while True:
         await asyncio.sleep(seconds)
-        totals, now = _totals(engine), time.monotonic()
-        if (change := totals - before) or engine.unfinished:
-            log.info(_load_line(engine, change, now - since))
-        if change["drafts"]:
-            log.info(
-                "SpecDecoding metrics: Mean acceptance length: %.2f, Accepted: %d tokens, "
-                "Drafted: %d tokens",
-                1 + change["accepted"] / change["drafts"],
-                change["accepted"],
-                change["drafted"],
-            )
-        before, since = totals, now
+        status, now = engine.status(), time.monotonic()
+        for index, replica in enumerate(status.replicas):
+            change = _totals(replica) - _totals(before.replicas[index])
+            waiting = status.waiting_on(index, len(service.budget.waiting))
+            if change or replica.running or waiting:
+                load = _load(replica, waiting, memory, change, now - since)
+                log.info("Engine %03d: %s", index, load)
+            if change["drafts"]:
+                log.info(
+                    "SpecDecoding metrics: Mean acceptance length: %.2f, Accepted: %d tokens, "
+                    "Drafted: %d tokens",
+                    1 + change["accepted"] / change["drafts"],
+                    change["accepted"],
+                    change["drafted"],
+                )
+        before, since = status, now
 
 
-def _totals(engine: Engine) -> Counter[str]:
-    stats = engine.scheduler.stats
+def _totals(replica: ReplicaStatus) -> Counter[str]:
+    stats = replica.stats
     return Counter(
-        prompt=engine.prompt_tokens_computed,
-        generated=engine.tokens_generated,
+        prompt=replica.served.prompt_tokens,
+        generated=replica.served.generated_tokens,
         queries=stats.prefix_queries,
         hits=stats.prefix_hits,
         preemptions=stats.preemptions,
@@ -44,14 +51,14 @@ def _totals(engine: Engine) -> Counter[str]:
     )
 
 
-def _load_line(engine: Engine, change: Counter[str], seconds: float) -> str:
-    scheduler = engine.scheduler
+def _load(
+    replica: ReplicaStatus, waiting: int, memory: str, change: Counter[str], seconds: float
+) -> str:
     preemptions = f"Preemptions: {change['preemptions']}, " if change["preemptions"] else ""
     return (
-        f"Engine 000: Avg prompt throughput: {change['prompt'] / seconds:.1f} tokens/s, "
+        f"Avg prompt throughput: {change['prompt'] / seconds:.1f} tokens/s, "
         f"Avg generation throughput: {change['generated'] / seconds:.1f} tokens/s, "
-        f"Running: {len(scheduler.running)} reqs, Waiting: {len(scheduler.waiting)} reqs, "
-        f"{preemptions}{'CPU' if engine.device.backend == 'native' else 'GPU'} "
-        f"KV cache usage: {scheduler.pool.used / scheduler.pool.size:.1%}, "
+        f"Running: {replica.running} reqs, Waiting: {waiting} reqs, "
+        f"{preemptions}{memory} KV cache usage: {replica.cache_usage:.1%}, "
         f"Prefix cache hit rate: {change['hits'] / (change['queries'] or 1):.1%}"
     )

@@ -1,41 +1,37 @@
 """Carries one POST from its first byte to its last, and stops its work if the client leaves."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Awaitable, Hashable, Mapping
+from contextlib import ExitStack, aclosing
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from stanchion.engine.generation import Delta
-from stanchion.engine.reply import Reply
-from stanchion.server.body import parse_json
-from stanchion.server.errors import anthropic_error_body, error_body, error_headers
-from stanchion.server.exchange import Exchange, Json
-from stanchion.server.frontend import LARGE_BYTES, Frontend
-from stanchion.types import limits
+from stanchion.api.answer import Answer, Arrival, Chunk
+from stanchion.api.body import parse_json
+from stanchion.api.encoding import Json
+from stanchion.api.errors import contain, error_body
+from stanchion.api.routes import ROUTES, Route
+from stanchion.server.bodies import check_headers, read_body
+from stanchion.server.exchange import Exchange
+from stanchion.server.pacer import Pacer
+from stanchion.server.state import ServerState
 from stanchion.types.errors import (
-    BodyTooLargeError,
-    InvalidRequestError,
     RequestError,
     RequestFaultError,
+    RequestTimeoutError,
+    UnavailableError,
 )
 
-log = logging.getLogger(__name__)
-
-# Takes the body's fields and the client's request id. Gives the answer, or what will generate it.
-Handler = Callable[[Frontend, Json, str | None], Exchange | Json]
-
-# A client that sends or reads nothing for this long loses its seat.
-CLIENT_SECONDS = 300
-BYTES_PER_LOGPROB = 64
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
+ERROR_HEADERS: dict[type[RequestError], dict[str, str]] = {
+    UnavailableError: {"retry-after": "1"},
+    # Without this, OpenAI's clients would carry the request to two more replicas.
+    RequestFaultError: {"x-should-retry": "false"},
+    RequestTimeoutError: {"connection": "close"},
+}
+STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
 def json_response(
@@ -45,129 +41,94 @@ def json_response(
 
 
 def error_response(error: RequestError, scope: Scope) -> Response:
-    word = anthropic_error_body if scope["path"].startswith("/v1/messages") else error_body
-    return json_response(word(error), error.status, error_headers(error))
-
-
-def contain(error: Exception) -> RequestError:
-    """A bug while serving a request ends that request alone."""
-    if isinstance(error, RequestError):
-        return error
-    log.error("A request failed unexpectedly", exc_info=error)
-    return RequestFaultError(f"the request failed unexpectedly ({type(error).__name__})")
+    exchange = Exchange.of(scope)
+    exchange.failure, route = error, ROUTES.get(exchange.route)
+    body = route.error_body(error) if route else error_body(error)
+    return json_response(body, error.status, ERROR_HEADERS.get(type(error)))
 
 
 class Endpoint:
     """An ASGI application for one POST route."""
 
-    def __init__(self, frontend: Frontend, handler: Handler) -> None:
-        self._frontend, self._handler = frontend, handler
+    def __init__(self, state: ServerState, route: Route) -> None:
+        self._state, self._route, self._departures = state, route, Pacer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-
-        async def answer(body: bytes, seat: ExitStack) -> None:
-            with seat:  # given up with the last byte, so that the client's next /load sees it
-                await self._answer(request, body, send)
-
+        request, state = Request(scope, receive), self._state
+        client, exchange = _client(request), Exchange.of(scope)
+        exchange.id = request.headers.get("x-request-id")
         try:
-            _check_headers(request)
-            with ExitStack() as seat:
-                hold = seat.enter_context(self._frontend.seat())
-                await _until_disconnect(answer(await _read(request, hold), seat), receive)
-        except (ClientDisconnect, TimeoutError):
+            check_headers(request)
+            with ExitStack() as held:
+                held.enter_context(state.request())
+                body_memory = held.enter_context(ExitStack())
+                arrival = Arrival(
+                    await read_body(request, state.bodies, client, body_memory),
+                    lambda body: (self._route, parse_json(body)),
+                    exchange.id,
+                    client,
+                    on_start=body_memory.close,
+                )
+                held.enter_context(state.place(client))
+                answering = self._answer(arrival, exchange, held, send)
+                await _until_disconnect(answering, receive, self._departures)
+        except ClientDisconnect:
             return
         except Exception as error:
             await error_response(contain(error), scope)(scope, receive, send)
 
-    async def _answer(self, request: Request, body: bytes, send: Send) -> None:
-        frontend, request_id = self._frontend, request.headers.get("x-request-id")
-
-        def prepare() -> Exchange | Response:
-            result = self._handler(frontend, parse_json(body), request_id)
-            return result if isinstance(result, Exchange) else json_response(result)
-
-        await frontend.loaded.wait()
-        prepared = await frontend.offload(len(body), prepare)
-        if isinstance(prepared, Response):
-            return await prepared(request.scope, request.receive, send)
-        exchange, headers = prepared, {"x-request-id": ascii(prepared.id)[1:-1]}
-        await frontend.compile_grammar(exchange.jobs)
-        if frontend.config.enable_log_requests:
-            tokens = sum(len(job.prompt) for job in exchange.jobs)
-            log.info("Received request %s: %d prompt tokens", headers["x-request-id"], tokens)
-        with frontend.submit(exchange.jobs) as reply:
-            if exchange.stream:
-                return await self._stream(exchange, reply, headers, send)
-            choices = await reply.choices()
-        response = await frontend.offload(
-            sum(map(wording_bytes, choices)),
-            lambda: json_response(exchange.whole(choices), 200, headers),
-        )
-        return await response(request.scope, request.receive, send)
-
-    async def _stream(
-        self, exchange: Exchange, reply: Reply, headers: dict[str, str], send: Send
+    async def _answer(
+        self, arrival: Arrival, exchange: Exchange, held: ExitStack, send: Send
     ) -> None:
-        async def write(data: bytes, more: bool = True) -> None:
-            async with asyncio.timeout(CLIENT_SECONDS):
-                await send({"type": "http.response.body", "body": data, "more_body": more})
+        await self._state.loaded.wait()
+        # All is given up with the last byte, so that the client's next /load sees it.
+        with held, Answer(self._state.service, arrival) as answer:
+            await answer.admit()
+            try:
+                await _send_answer(answer, send)
+            finally:
+                exchange.id, exchange.reply = answer.id, answer.reply
+                exchange.failure = answer.failure
 
-        raw_headers = [*STREAM_HEADERS, *((k.encode(), v.encode()) for k, v in headers.items())]
-        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
-        failure = None
+
+async def _send_answer(answer: Answer, send: Send) -> None:
+    async with aclosing(answer.chunks()) as chunks:
+        first = await anext(chunks)
+        headers = [(k.encode(), v.encode()) for k, v in _headers(answer, first).items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
-            async for delta in reply:
-                await write(await self._events(exchange, delta))
-        except TimeoutError:
-            raise
+            await send(_message(first))
+            async for chunk in chunks:
+                await send(_message(chunk))
         except Exception as error:
-            failure = contain(error)
-        await write(exchange.last_events(failure), more=False)
-
-    async def _events(self, exchange: Exchange, delta: Delta) -> bytes:
-        if (size := wording_bytes(delta)) > LARGE_BYTES:
-            return await self._frontend.offload(size, lambda: exchange.events(delta))
-        return exchange.events(delta)
+            answer.failure = contain(error)  # too late for a status: the connection closes
 
 
-def wording_bytes(delta: Delta) -> int:
-    """Roughly the bytes that it takes to word."""
-    scored = (part for part in (delta.prompt_scores, delta.tokens) if part)
-    return BYTES_PER_LOGPROB * sum(len(part) * (1 + len(part[0].top_ids)) for part in scored)
+def _client(request: Request) -> Hashable:
+    """Its address, or the one that a trusted proxy passed on, and its key."""
+    return request.client and request.client.host, request.scope.get("auth")
 
 
-def _check_headers(request: Request) -> None:
-    media_type = request.headers.get("content-type", "application/json").partition(";")[0]
-    if media_type.strip().lower() != "application/json":
-        raise InvalidRequestError("the Content-Type must be application/json")
-    if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
-        raise _too_large()
+def _headers(answer: Answer, first: Chunk) -> dict[str, str]:
+    headers = {"x-request-id": ascii(answer.id)[1:-1]} if answer.id else {}
+    if answer.is_stream:
+        return headers | STREAM_HEADERS
+    length = {"content-length": str(len(first.data))} if first.is_last else {}
+    return headers | length | {"content-type": "application/json"}
 
 
-async def _read(request: Request, hold: Callable[[int], None]) -> bytes:
-    body = bytearray()
-    async with asyncio.timeout(CLIENT_SECONDS):
-        async for chunk in request.stream():
-            hold(len(chunk))
-            body += chunk
-            if len(body) > limits.MAX_BODY_BYTES:
-                raise _too_large()
-    return bytes(body)
+def _message(chunk: Chunk) -> Message:
+    return {"type": "http.response.body", "body": chunk.data, "more_body": not chunk.is_last}
 
 
-def _too_large() -> BodyTooLargeError:
-    return BodyTooLargeError(f"the body is larger than the limit of {limits.MAX_BODY_BYTES} bytes")
-
-
-async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+async def _until_disconnect(work: Awaitable[None], receive: Receive, departures: Pacer) -> None:
     # With the body read, the only message left to receive is the disconnect.
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    leaving.add_done_callback(lambda _: None if working.done() else departures.call(working.cancel))
     try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        await working
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
     finally:
         leaving.cancel()
-        if working.cancel():
-            await asyncio.wait([working])
-    if not working.cancelled():
-        working.result()

@@ -1,0 +1,157 @@
+"""Bounds what a connection holds outside the queue: time, bytes and a descriptor."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from stanchion.server.pacer import Pacer
+from stanchion.server.request_log import address
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 8192  # unless the queue needs more
+SPARE_DESCRIPTORS = 256  # for restarting workers, and reading their files
+IDLE_SECONDS = 75  # longer than clients and proxies idle, so they never race a close
+UNREAD_SECONDS = 300
+MAX_HEAD_BYTES = 32 << 10
+HEADER_BYTES = 128  # that one takes beside its text
+MAX_PIPELINED = 16
+
+
+class Connections:
+    """When there are too many, the address that owes most requests loses its oldest such."""
+
+    def __init__(self, places: int) -> None:
+        wanted = max(MAX_CONNECTIONS, 2 * places)
+        allowed = _allow_descriptors(wanted + SPARE_DESCRIPTORS)
+        self.most = min(wanted, max(allowed - SPARE_DESCRIPTORS, allowed // 2))
+        self.open: set[Connection] = set()
+        self.departures = Pacer()
+        self._owing: dict[object, dict[Connection, None]] = {}  # by address
+
+    @property
+    def has_unsent_bytes(self) -> bool:
+        return any(connection.transport.get_write_buffer_size() for connection in self.open)
+
+    def add(self, connection: "Connection") -> None:
+        self.open.add(connection)
+        self.set_owing(connection, True)
+        if len(self.open) > self.most:
+            most_owed = max(self._owing.values(), key=len)
+            oldest = next(iter(most_owed))
+            self.remove(oldest)
+            oldest.transport.abort()
+
+    def remove(self, connection: "Connection") -> None:
+        self.open.discard(connection)
+        self.set_owing(connection, False)
+
+    def set_owing(self, connection: "Connection", is_owing: bool) -> None:
+        """It owes a request while it is idle or has sent only a part of one."""
+        address = connection.client and connection.client[0]
+        owing = self._owing.setdefault(address, {})
+        owing.pop(connection, None)
+        if is_owing and connection in self.open:
+            owing[connection] = None
+        if not owing:
+            del self._owing[address]
+
+
+def _allow_descriptors(wanted: int) -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:  # no limit is -1 on Linux
+        with contextlib.suppress(ValueError, OSError):
+            raised = wanted if hard < 0 else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            return raised
+        return soft
+    return wanted
+
+
+class Connection(HttpToolsProtocol):
+    """uvicorn's own bounds neither a request's head nor the time before it or after its reply."""
+
+    def __init__(self, group: Connections, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._group = group
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._head_bytes = self._unparsed_bytes = 0
+
+    def _set_timer(self, name: str, seconds: float | None) -> None:
+        if timer := self._timers.pop(name, None):
+            timer.cancel()
+        if seconds is not None:
+            self._timers[name] = self.loop.call_later(seconds, self.transport.abort)
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._set_timer("head", IDLE_SECONDS)
+        self._group.add(self)
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """True keeps it open until its turn to close. TLS would close it regardless."""
+        self._group.departures.call(self.transport.close)
+        return self.scheme == "http"
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._unset_keepalive_if_required()  # after a reset, uvicorn's timer would keep it alive
+        self._group.remove(self)
+        for timer in self._timers.values():
+            timer.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed_bytes += len(data)
+        super().data_received(data)
+        if self._unparsed_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's head is longer than {MAX_HEAD_BYTES} bytes.")
+
+    def send_400_response(self, msg: str) -> None:
+        log.warning("Refused a request from %s with 400: %s", address(self.client), msg)
+        super().send_400_response(msg)
+
+    # An exception in a callback of the parser gives a 400, and closes the connection.
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+        self._group.set_owing(self, True)
+        if len(self.pipeline) >= MAX_PIPELINED:
+            raise ValueError("too many requests are pipelined")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_bytes += len(name) + len(value) + HEADER_BYTES
+        if self._head_bytes + len(self.url) > MAX_HEAD_BYTES:
+            raise ValueError("the head is too long")
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._unparsed_bytes = 0
+        self._set_timer("head", None)
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        if not self.cycle.response_complete:
+            self._group.set_owing(self, False)
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline and self in self._group.open:
+            self._set_timer("head", UNREAD_SECONDS if self.flow.write_paused else IDLE_SECONDS)
+            self._group.set_owing(self, True)
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._set_timer("unread", UNREAD_SECONDS)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._set_timer("unread", None)

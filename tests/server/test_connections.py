@@ -1,0 +1,100 @@
+"""Clients that are silent, slow or many, against a server whose patience is short."""
+
+import resource
+import socket
+import sys
+from contextlib import ExitStack, closing, suppress
+
+import pytest
+
+from tests.support.server import eventually, serve
+
+IMPATIENT = """
+import resource, sys
+from stanchion.cli.main import main
+from stanchion.server import bodies, connections
+resource.setrlimit(resource.RLIMIT_NOFILE, (300, 400))
+connections.IDLE_SECONDS = connections.UNREAD_SECONDS = bodies.SILENT_SECONDS = 2
+sys.exit(main())
+"""
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+
+
+@pytest.fixture(scope="module")
+def impatient(tiny):
+    flags = ("--threads", 1, "--max-num-seqs", 8, "--max-num-queued-reqs", 0)
+    with serve(tiny, *flags, command=(sys.executable, "-c", IMPATIENT, "serve")) as running:
+        running.http.headers["Connection"] = "close"  # or it would race the server's close
+        yield running
+
+
+def connect(server, data=b"", source="127.0.0.1"):
+    connection = socket.create_connection(("127.0.0.1", server.http.base_url.port), 60, (source, 0))
+    with suppress(ConnectionError):
+        connection.sendall(data)
+    return connection
+
+
+def all_that_comes(connection):
+    """Returns once the server has closed it."""
+    received = b""
+    with connection, suppress(ConnectionError):
+        while data := connection.recv(1 << 16):
+            received += data
+    return received
+
+
+def test_a_connection_that_stops_sending_is_closed(impatient):
+    starts = (b"", b"GET /heal", b"GET /health HTTP/1.1\r\n\r\nGET", HEAD % 100 + b"{")
+    silent, half_head, second_head, half_body = map(
+        all_that_comes, [connect(impatient, start) for start in starts]
+    )
+    assert silent == half_head == b"" and second_head.count(b"HTTP/1.1") == 1
+    assert half_body.startswith(b"HTTP/1.1 408")
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [b"A: " + b"a" * 40_000, b"A: a\r\n" * 1000 + b"\r\n", b"\r\nGET /health HTTP/1.1\r\n" * 99],
+    ids=["a long header", "many headers", "many pipelined"],
+)
+def test_a_head_that_would_hold_much_memory_is_refused(impatient, rest):
+    reply = all_that_comes(connect(impatient, b"GET /health HTTP/1.1\r\n" + rest))
+    assert reply.startswith(b"HTTP/1.1 400")
+
+
+def test_a_reply_that_is_never_read_gives_up_its_memory(impatient):
+    fields = {"prompt": "a", "n": 8, "max_tokens": 1000, "ignore_eos": True, "logprobs": 20}
+    fields |= {"return_tokens_as_token_ids": True, "stream": True}
+    with closing(impatient.send("/v1/completions", **fields)):
+        eventually(lambda: impatient.metric("stanchion:request_memory_bytes") > 0)
+        eventually(lambda: impatient.metric("stanchion:request_memory_bytes") == 0)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [b"", HEAD % 100 + b"{", b"GET /health HTTP/1.1\r\n\r\n" + HEAD % 100],
+    ids=["silent", "half-sent", "half-sent behind another"],
+)
+def test_connections_take_neither_the_queue_nor_a_restarts_descriptors(impatient, start):
+    assert resource.prlimit(impatient.process.pid, resource.RLIMIT_NOFILE) == (400, 400)
+    wanted = impatient.choice()
+    with ExitStack() as crowd:
+        for _ in range(450):
+            crowd.enter_context(connect(impatient, start))
+        assert impatient.status("/health") == 200
+        impatient.workers()[0].kill()
+        assert impatient.choice() == wanted
+
+
+def test_a_crowd_of_connections_does_not_cut_off_an_upload_from_another_address(impatient):
+    with (
+        connect(impatient, HEAD % 466 + b'{"prompt": "a"', "127.0.0.2") as slow,
+        ExitStack() as crowd,
+    ):
+        for _ in range(450):
+            crowd.enter_context(connect(impatient))
+            slow.sendall(b" ")
+        assert impatient.status("/health") == 200
+        slow.sendall(b" }")
+        assert slow.recv(12) == b"HTTP/1.1 200"
