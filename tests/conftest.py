@@ -1,3 +1,9 @@
+import functools
+import os
+
+# Triton reads this when it is first imported, which PyTorch or transformers may do in any test.
+os.environ["TRITON_INTERPRET"] = "1"
+
 import pytest
 from hypothesis import settings
 
@@ -12,6 +18,14 @@ settings.load_profile("repeatable")
 def tiny(tmp_path_factory):
     """The folder of a small random Llama. Copy it before changing it."""
     return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """make_family, with each one made only once."""
+    from tests.support.families import make_family
+
+    return functools.cache(lambda name: make_family(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -1,16 +1,23 @@
+import argparse
 import asyncio
 import gc
 import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from tqdm import tqdm
+from transformers import AutoTokenizer
 
-from stanchion import LLM, SamplingParams, StructuredOutputsParams
+from stanchion import LLM, EngineArgs, SamplingParams, StructuredOutputsParams, TokensPrompt
+from stanchion.llm.arguments import read_arguments
 from tests.support.server import eventually
 from tests.support.tiny import STORY, edit_json, largest_gap, reference_logprobs, token_ids
 
@@ -142,9 +149,19 @@ def test_structured_outputs_shape_each_prompt_by_its_own_params(llm):
         llm.generate("a", SamplingParams(structured_outputs={"regex": "("}))
 
 
-def test_ctrl_c_stops_its_own_call(llm):
+@pytest.fixture
+def ctrl_c():
+    """A process that is started in the background inherits an ignored SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_stops_its_own_call(llm, ctrl_c):
+    before = llm._engine.tokens_generated
+
     def interrupt():
-        eventually(lambda: llm._engine.unfinished)
+        eventually(lambda: llm._engine.tokens_generated > before + LONG.n)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
@@ -152,6 +169,14 @@ def test_ctrl_c_stops_its_own_call(llm):
         llm.generate("x", LONG, use_tqdm=False)
     assert len(tokens(llm.generate("fine", GREEDY))[0]) == 8
     assert llm._engine.unfinished == 0
+
+
+def test_prompts_wait_for_memory_and_one_that_never_fits_raises(tiny):
+    wide = SamplingParams(n=1000, max_tokens=1)
+    with LLM(tiny, threads=1, request_memory_bytes=16 << 20) as llm:
+        assert len(tokens(llm.generate(["x"] * 3, wide, use_tqdm=False))) == 3000
+        with pytest.raises(ValueError, match=r"prompt 1: .* --request-memory-bytes"):
+            llm.generate(["x", "x"], [wide, LONG])
 
 
 def test_a_shutdown_ends_the_calls_of_other_threads(tiny):
@@ -167,3 +192,63 @@ def test_a_shutdown_ends_the_calls_of_other_threads(tiny):
         with pytest.raises(RuntimeError, match="has been shut down"):
             llm.generate("x", use_tqdm=shut_down_first)
         assert "shutting down" in running.result()[0].error
+
+
+def test_arguments_are_read_as_the_command_line_reads_them():
+    parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    line = "--model m --max-model-len 2K -tp 2 --no-enable-prefix-caching --swap-space 4"
+    args = EngineArgs.from_cli_args(parser.parse_args([*line.split(), "--lora-modules", "a=b"]))
+    older = {"speculative_model": "[ngram]", "num_speculative_tokens": 3, "load_format": "auto"}
+    config = read_arguments(asdict(args) | older | {"disable_log_requests": True}).engine
+    assert (config.max_model_len, config.tensor_parallel_size, config.seed) == (2048, 2, 0)
+    assert not config.enable_prefix_caching and config.lora_modules == ("a=b",)
+    assert config.speculation.tokens == 3
+    with pytest.raises(RuntimeError, match="load-format gguf is not supported"):
+        LLM.from_engine_args(EngineArgs("m", load_format="gguf"))
+    with pytest.raises(TypeError, match="vLLM's argument worker_cls"):
+        LLM("m", worker_cls="x")
+
+
+def test_the_tokenizer_agrees_with_transformers(llm, tiny):
+    talk, text = [{"role": "user", "content": "Hi"}], f"{STORY}é<|im_end|>"
+
+    def answers(tokenizer):
+        ids = tokenizer.encode(text)
+        return (
+            tokenizer([text, "x"]).input_ids,
+            tokenizer.batch_decode([ids, ids[:3]], skip_special_tokens=True),
+            tokenizer.decode(ids[-1]),
+            tokenizer.convert_tokens_to_ids(tokenizer.tokenize(text)),
+            tokenizer.convert_ids_to_tokens(ids),
+            tokenizer.apply_chat_template([talk, talk], tokenize=False, add_generation_prompt=True),
+            tokenizer.apply_chat_template(talk, return_dict=True)["input_ids"],
+            (len(tokenizer), tokenizer.eos_token, tokenizer.eos_token_id, tokenizer.pad_token_id),
+        )
+
+    assert answers(llm.get_tokenizer()) == answers(AutoTokenizer.from_pretrained(tiny))
+
+
+def test_a_reset_forgets_prefixes_and_sleep_ends_the_worker(tiny):
+    others = set(psutil.Process().children())
+    with LLM(tiny, threads=1) as llm:
+
+        def ask():
+            return llm.generate(TokensPrompt(prompt_token_ids=token_ids(40)), GREEDY)[0]
+
+        first = ask()
+        assert ask().num_cached_tokens == 32
+        assert llm.reset_prefix_cache() and ask().num_cached_tokens == 0
+        llm.sleep()
+        assert set(psutil.Process().children()) <= others
+        with pytest.raises(RuntimeError, match="wake_up"):
+            ask()
+        llm.wake_up()
+        assert ask().outputs == first.outputs
+
+
+def test_arguments_may_be_the_values_that_scripts_compute():
+    draft = {"model": Path("draft"), "num_speculative_tokens": np.int64(3)}
+    given = {"dtype": torch.bfloat16, "kv_cache_memory_bytes": 4e9, "speculative_config": draft}
+    config = read_arguments({"model": "m", **given}).engine
+    assert (config.dtype, config.kv_cache_memory_bytes) == ("bfloat16", 4 * 10**9)
+    assert config.speculative_config == {"model": "draft", "num_speculative_tokens": 3}

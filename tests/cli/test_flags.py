@@ -1,17 +1,14 @@
 import dataclasses
 import re
-import shutil
 
 import pytest
 
+from stanchion.api.config import ServerConfig
 from stanchion.cli import flags
-from stanchion.cli.main import main
 from stanchion.cli.serve import read_settings
-from stanchion.server.config import ServerConfig
 from stanchion.types.config import EngineConfig, Speculation
 from stanchion.types.errors import StartupError
 from tests.support.server import ROOT
-from tests.support.tiny import edit_json
 
 
 def read(line):
@@ -60,16 +57,26 @@ def test_new_and_old_speculation_flags_keep_their_own_defaults(flags, wanted):
         ("--max-num 8", "could be any of"),
         ("--port", "--port needs one value"),
         ("--shutdown-timeout nan", "shutdown-timeout must be a number"),
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype fp8 is not supported"),
-        ("--enable-lora", "merge the adapter"),
+        ("--kv-cache-dtype fp8_e5m2", "kv_cache_dtype must be one of auto, fp8"),
+        ("--lora-modules m=folder", "m is a name of the base model"),
         ("--hf-token hunter2", r"--hf-token \*\*\* is not"),
-        ("--tool-call-parser mistral", "one of hermes"),
+        ("--tool-call-parser zzyzx", "one of .*hermes"),
         ("other", "neither a flag nor"),
     ],
 )
 def test_a_bad_flag_is_named(flags, message):
     with pytest.raises(StartupError, match=message):
         read(f"m {flags}")
+
+
+def test_one_run_names_every_flag_that_it_refuses(tmp_path):
+    (tmp_path / "more.yaml").write_text("prot: 1\nthreads: many\n")
+    line = "m --zzyzx secret --port x --default-mm-loras a --block-size 0 --dtype int8 --qqwxk"
+    with pytest.raises(StartupError, match=r"^8 problems") as refusal:
+        read(f"{line} --config {tmp_path}/more.yaml")
+    names = "zzyzx --port lora block_size dtype qqwxk --prot --threads"
+    assert all(name in str(refusal.value) for name in names.split())
+    assert "secret" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -101,14 +108,14 @@ def test_dotted_keys_build_a_json_flag():
 def test_flags_without_meaning_get_a_notice_each(monkeypatch):
     monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "DUAL_CHUNK_FLASH_ATTN")
     settings = read(
-        """m --trust-remote-code --max-log-len=100 --use-v2-block-manager --kv-cache-dtype auto
+        """m --trust-remote-code --max-log-len=100 --use-v2-block-manager --load-format auto
         --disable-log-requests --gpu-memory-utilization=0.99"""
     )
-    assert {fate.given for fate in settings.fates if fate.is_ignored} == {
+    assert {notice.given for notice in settings.notices if notice.is_ignored} == {
         "--trust-remote-code",
         "--max-log-len 100",
         "--use-v2-block-manager",
-        "--kv-cache-dtype auto",
+        "--load-format auto",
         "VLLM_ATTENTION_BACKEND",
     }
     assert settings.engine.gpu_memory_utilization == 0.99
@@ -148,39 +155,7 @@ def test_every_setting_has_a_flag_and_every_flag_a_setting():
     groups = [*flags.ENGINE_FLAGS.values(), flags.SERVER_FLAGS]
     keys = {flag.key for group in groups for flag in group} - {"config", "dry_run"}
     fields = {f.name for config in (EngineConfig, ServerConfig) for f in dataclasses.fields(config)}
-    assert keys == fields - {"log_stats_interval"}
-
-
-def test_a_dry_run_reads_no_weights_and_shows_no_key(tiny, tmp_path, capsys):
-    for path in tiny.glob("*.json"):
-        (tmp_path / path.name).write_bytes(path.read_bytes())
-    line = f"--model={tmp_path} --api-key hunter2 --swap-space 4 --kv-cache-memory-bytes 1M"
-    assert main([*line.split(), "--dry-run"]) == 0
-    shown = " ".join(capsys.readouterr().out.split())
-    assert "--swap-space 4 no effect" in shown and "hunter2" not in shown
-    # Two layers of keys and values, for two heads of 12, in two bytes each.
-    assert "192 bytes a token" in shown and f"{2**20 // 192 // 16 * 16:,} tokens" in shown
-
-
-def test_a_dry_run_checks_quantization_against_the_model(tiny, tmp_path, capsys):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-
-    def refusal(method):
-        status = main(["serve", str(folder), "-q", method, "--dry-run"])
-        return status and capsys.readouterr().err
-
-    assert not refusal("int4") and "is not quantised" in refusal("awq")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
-    assert not refusal("awq_marlin") and "is already awq" in refusal("int4")
-
-
-@pytest.mark.parametrize("split, token_bytes", [("-tp 2", 96), ("-tp 6", 96), ("-tp 2 -pp 2", 48)])
-def test_a_dry_run_plans_for_one_rank(tiny, capsys, split, token_bytes):
-    """Each of two layers has two KV heads, which cannot be cut any finer."""
-    assert main(f"serve {tiny} {split} --kv-cache-memory-bytes 1M --dry-run".split()) == 0
-    shown = capsys.readouterr().out
-    assert f" {token_bytes} bytes a token on each rank" in shown
-    assert f"{2**20 // token_bytes // 16 * 16:,} tokens" in shown
+    assert keys == fields - {"log_stats_interval", "runtime_lora_updating"}
 
 
 def test_the_docs_name_every_flag_and_variable():

@@ -27,8 +27,8 @@ def test_a_failed_start_is_one_clear_line(tiny, tmp_path, monkeypatch):
     folder = shutil.copytree(tiny, tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"version https://git-lfs")
     assert "model.safetensors is damaged" in failure(folder, "--port", 0)
-    edit_json(folder / "config.json", architectures=["GPT2LMHeadModel"])
-    assert "unsupported architecture GPT2LMHeadModel" in failure(folder, "--port", 0)
+    edit_json(folder / "config.json", architectures=["MambaForCausalLM"])
+    assert "unsupported architecture MambaForCausalLM" in failure(folder, "--port", 0)
 
 
 def test_a_cached_model_starts_without_the_network_and_without_pytorch(real_server):

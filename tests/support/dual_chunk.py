@@ -6,9 +6,13 @@ import torch
 import transformers
 
 
-@torch.no_grad()
 def dual_chunk_scores(folder, ids):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return score_in_dual_chunks(model, ids)
+
+
+@torch.no_grad()
+def score_in_dual_chunks(model, ids):
     config, dual = model.config, model.config.dual_chunk_attention_config
     size, chunk = dual["chunk_size"], dual["chunk_size"] - dual["local_size"]
     width = config.hidden_size // config.num_attention_heads

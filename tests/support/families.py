@@ -3,8 +3,8 @@
 import torch
 
 from tests.support.dual_chunk import dual_chunk_scores
-from tests.support.quantised import quantise
-from tests.support.tiny import make_checkpoint, reference_scores
+from tests.support.quantised import QUANTISED, quantise
+from tests.support.tiny import VOCAB_SIZE, make_checkpoint, reference_scores
 
 STRETCHED = {"rope_theta": 10000.0, "factor": 16.0, "original_max_position_embeddings": 64}
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 40}
@@ -24,6 +24,52 @@ LATENT = EXPERTS | {
 DUAL_CHUNK = {"chunk_size": 50, "local_size": 13, "original_max_position_embeddings": 60}
 # More than one group or block in each direction, and a short one at the end.
 WIDE = {"hidden_size": 144, "intermediate_size": 200, "initializer_range": 0.1}
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+}
+GATED_SHARED = EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 24}
+WINDOWS = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 40,
+    "head_dim": 20,
+}
+GEMMA4 = WINDOWS | {
+    "kind": "gemma4_text",
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "final_logit_softcapping": 3.0,
+}
+LOCAL_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
+# With many heads, no two positions that matter tie at a score of zero.
+INDEXED = LATENT | GROUPED | {"index_n_heads": 24, "index_head_dim": 20, "index_topk": 70}
+MAMBA = EXPERTS | {
+    "kind": "nemotron_h",
+    "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp", "linear_attention"],
+    "num_hidden_layers": 5,
+    "head_dim": 20,
+    "ssm_state_size": 20,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 12,
+    "n_groups": 2,
+    "moe_shared_expert_intermediate_size": 24,
+    "routed_scaling_factor": 2.5,
+}
+CONVOLVED = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.0, 1.1, 1.2],
+    "long_factor": [1.5, 4.0, 9.0],
+}
 
 FAMILIES = {
     "llama": {},
@@ -59,31 +105,61 @@ FAMILIES = {
     "deepseek-v3": LATENT | GROUPED | {"kind": "deepseek_v3", "first_k_dense_replace": 0},
     "deepseek-v3-half-split": LATENT | GROUPED | {"kind": "deepseek_v3", "rope_interleave": False},
     "dual-chunk": {"kind": "qwen2", "dual_chunk_attention_config": DUAL_CHUNK},
+    "qwen3.5": DELTA_NET | {"kind": "qwen3_5_text"},
+    "qwen3.5-moe": DELTA_NET | GATED_SHARED | {"kind": "qwen3_5_moe_text"},
+    "qwen3-next": DELTA_NET | GATED_SHARED | {"kind": "qwen3_next"},
+    "gemma3": WINDOWS | {"kind": "gemma3_text", "query_pre_attn_scalar": 30},
+    "gemma4-edge": GEMMA4
+    | {"hidden_size_per_layer_input": 12, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4-moe": GEMMA4
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+    | {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 40},
+    # A limit that small weights reach.
+    "gpt-oss": WINDOWS | LOCAL_EXPERTS | {"kind": "gpt_oss", "swiglu_limit": 1.5},
+    "deepseek-v3.2": INDEXED | {"kind": "deepseek_v32"},
+    "glm5": INDEXED
+    | {"kind": "glm_moe_dsa", "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
+    "glm4-moe": EXPERTS
+    | {"kind": "glm4_moe", "n_routed_experts": 7, "head_dim": 20, "use_qk_norm": True}
+    | {"attention_bias": True},
+    "glm4-moe-lite": LATENT | {"kind": "glm4_moe_lite"},
+    "minimax-m2": LOCAL_EXPERTS | {"kind": "minimax_m2", "head_dim": 20, "rotary_dim": 8},
+    "nemotron-h": MAMBA,
+    "nemotron-h-latent": MAMBA | {"moe_latent_size": 28},
+    "lfm2": CONVOLVED | {"kind": "lfm2", "block_multiple_of": 8, "conv_bias": True},
+    "lfm2-moe": CONVOLVED | EXPERTS | {"kind": "lfm2_moe", "num_experts": 7, "num_dense_layers": 1},
+    "ministral3": {
+        "kind": "ministral3",
+        "head_dim": 20,
+        "rope_parameters": STRETCHED | {"rope_type": "yarn", "llama_4_scaling_beta": 0.1},
+    },
+    "mixtral": LOCAL_EXPERTS | {"kind": "mixtral"},
+    "phi3": {"kind": "phi3", "sliding_window": 40},
+    "phi3-longrope": {"kind": "phi3", "rope_parameters": LONGROPE}
+    | {"original_max_position_embeddings": 64},
+    "gpt2": {"kind": "gpt2"},
 }
 
-# A family, and how its checkpoint is quantised.
-QUANTISED = {
-    "awq-32": ("qwen2", {"method": "awq", "group": 32}),
-    "awq-64-deepseek": ("deepseek-v3", {"method": "awq", "group": 64}),
-    "awq-128": ("llama", {"method": "awq", "group": 128}),
-    "gptq": ("qwen2", {"method": "gptq", "group": 64}),
-    "gptq-8-bit-whole-rows": ("llama", {"method": "gptq", "group": -1, "bits": 8}),
-    "fp8-deepseek": ("deepseek-v3", {"method": "fp8"}),
-    "ascend": ("qwen3", {"method": "ascend"}),
-}
-
-# Every architecture, and every format that takes its own path through the kernels.
+# Between them, every op, kind of cache and format that takes its own path through the kernels.
 DISTINCT = [
     *("llama", "danube", "mistral", "qwen2", "qwen3", "qwen3-moe", "dual-chunk"),
     *("deepseek-v2-lite", "deepseek-v3", "awq-64-deepseek", "fp8-deepseek", "ascend"),
+    *("qwen3.5-moe", "gemma4-edge", "glm5", "nemotron-h-latent", "gpt2"),
+    *("gptq-desc-act-experts", "compressed-nvfp4-experts", "mxfp4-gpt-oss"),
+]
+# With those, every architecture.
+ARCHITECTURES = [
+    *DISTINCT,
+    *("qwen3.5", "qwen3-next", "gemma3", "gemma4-moe", "deepseek-v3.2", "glm4-moe"),
+    *("glm4-moe-lite", "minimax-m2", "lfm2", "lfm2-moe", "ministral3", "mixtral", "phi3"),
 ]
 
 
 def make_family(name, folder):
     """The checkpoint's folder, and a function that gives the reference's scores for token ids."""
     if name in QUANTISED:
-        family, how = QUANTISED[name]
-        twin = make_checkpoint(folder / "twin", **FAMILIES[family] | WIDE)
+        family, how, widths = QUANTISED[name]
+        twin = make_checkpoint(folder / "twin", **FAMILIES[family] | WIDE | widths)
         return quantise(twin, folder / "quantised", **how), lambda ids: reference_scores(twin, ids)
     make_checkpoint(folder, **FAMILIES[name])
     oracle = dual_chunk_scores if name == "dual-chunk" else reference_scores

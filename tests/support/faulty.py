@@ -95,11 +95,18 @@ def serve_scripted(model, cues, *flags):
         yield server
 
 
+def serve_with_workers(command, stall_seconds):
+    from stanchion.cli import main, serve
+    from stanchion.cluster.group import Place
+    from stanchion.cluster.process import WorkerProcess
+
+    config = serve.read_settings(sys.argv[2:]).engine
+    places = Place.every(config.grid, config.data_parallel_size)
+    workers = [WorkerProcess(command, stall_seconds, place) for place in places]
+    sys.exit(main.run(lambda: serve.main(sys.argv[2:], workers)))
+
+
 if __name__ == "__main__" and sys.argv[1] == "worker":
     service.main(FaultyRunner)
 elif __name__ == "__main__":
-    from stanchion.cli import main, serve
-    from stanchion.cluster.process import WorkerProcess
-
-    workers = WorkerProcess((*COMMAND, "worker"), STALL_SECONDS)
-    sys.exit(main.run(lambda: serve.main(sys.argv[2:], workers)))
+    serve_with_workers((*COMMAND, "worker"), STALL_SECONDS)

@@ -4,7 +4,7 @@ import sys
 
 from stanchion.worker import service
 from stanchion.worker.runner import Runner
-from tests.support.faulty import FaultyRunner
+from tests.support.faulty import FaultyRunner, serve_with_workers
 
 COMMAND = (sys.executable, "-m", "tests.support.faulty_ranks")
 SERVE = (*COMMAND, "serve")
@@ -13,9 +13,4 @@ STALL_SECONDS = 8  # loading PyTorch's libraries shows no progress
 if __name__ == "__main__" and sys.argv[1] == "worker":
     service.main(lambda config: (FaultyRunner if config.rank.index == 1 else Runner)(config))
 elif __name__ == "__main__":
-    from stanchion.cli import main, serve
-    from stanchion.cluster.process import WorkerProcess
-
-    grid = serve.read_settings(sys.argv[2:]).engine.grid
-    workers = WorkerProcess((*COMMAND, "worker"), STALL_SECONDS, grid)
-    sys.exit(main.run(lambda: serve.main(sys.argv[2:], workers)))
+    serve_with_workers((*COMMAND, "worker"), STALL_SECONDS)

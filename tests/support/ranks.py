@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 
 from stanchion.cluster.merge import merge_devices
-from stanchion.types.config import Rank
-from stanchion.worker.collectives import Collectives
+from stanchion.parallel.collectives import Collectives
+from stanchion.types.worker import Rank
 from stanchion.worker.runner import Runner
 
 PATIENCE = 60  # only keeps a failure finite
@@ -20,6 +20,9 @@ class QueuedCollectives(Collectives):
         self._queues = queues
 
     def _connect(self, device):
+        pass
+
+    def wait_for_all(self):
         pass
 
     def _all_gather(self, shares):
@@ -64,5 +67,7 @@ class ThreadRanks:
 
     def execute(self, step):
         results = self._each(Runner.execute, step)[-self._grid.tensor_size :]
-        assert all(drawn == results[0] for drawn in results)
-        return results[0]
+        # Only the ranks that hold the draft have guesses.
+        first, *others = ([drawn._replace(guesses=()) for drawn in own] for own in results)
+        assert all(own == first for own in others)
+        return results[-1]

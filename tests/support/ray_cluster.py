@@ -1,6 +1,10 @@
-"""A real Ray cluster on loopback. `python -m tests.support.ray_cluster start ...` runs one node."""
+"""A real Ray cluster on loopback, started by the commands that the docs give.
+
+`python -m tests.support.ray_cluster` stands in for `ray`.
+"""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,10 +17,10 @@ import psutil
 
 from tests.support.server import ROOT, eventually
 
+RAY = (sys.executable, "-m", "tests.support.ray_cluster")
 ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on loopback
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_MODE": "disabled",
     # Read by the head. A dead node is then noticed in seconds.
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "500",
@@ -24,13 +28,12 @@ ENVIRONMENT = {
 
 
 class Node:
-    def __init__(self, log_path, *flags):
-        command = [sys.executable, "-m", "tests.support.ray_cluster", "start", "--block", *flags]
-        command += ["--node-ip-address=127.0.0.1", "--num-cpus=1", "--disable-usage-stats"]
+    def __init__(self, log_path, environment, arguments):
+        command = [*RAY, *arguments, "--block", "--node-ip-address=127.0.0.1", "--num-cpus=1"]
         command += ["--object-store-memory=80000000", "--min-worker-port=0", "--max-worker-port=0"]
         self._log_path = log_path
         with log_path.open("w") as log:
-            environment = os.environ | ENVIRONMENT | {"PYTHONUNBUFFERED": "1"}
+            environment = os.environ | environment | {"PYTHONUNBUFFERED": "1"}
             self._process = subprocess.Popen(
                 command, stdout=log, stderr=log, cwd=ROOT, env=environment
             )
@@ -63,6 +66,20 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def documented_commands(address):
+    """The arguments of each, with our address in place of the docs'."""
+    lines = re.findall(r"^ray ([^#\n]*)", (ROOT / "docs/parallelism.md").read_text(), re.MULTILINE)
+    ours = {"--address": address, "--port": address.partition(":")[2]}
+
+    def placed(word):
+        flag = word.partition("=")[0]
+        return f"{flag}={ours[flag]}" if flag in ours else word
+
+    commands = [list(map(placed, line.split())) for line in lines]
+    assert f"--address={address}" in commands[-1]
+    return commands
+
+
 @contextmanager
 def two_nodes():
     """The head, the other node, and the environment in which a server joins them."""
@@ -70,12 +87,17 @@ def two_nodes():
         # Not pytest's folder, whose path is too long for a Unix socket.
         folder, port = Path(cleanup.enter_context(tempfile.TemporaryDirectory())), free_port()
         address, nodes = f"127.0.0.1:{port}", []
-        head = ("--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={folder}")
-        for flags in (head, (f"--address={address}",)):
-            nodes.append(Node(folder / f"node{len(nodes)}.log", *flags))
+        environment = ENVIRONMENT | {"HOME": str(folder)}  # where Ray keeps the cluster's token
+        make_token, head, other = documented_commands(address)
+        assert "--include-dashboard=false" in head
+        assert all("--disable-usage-stats" in node for node in (head, other))
+        quiet = {"cwd": ROOT, "env": os.environ | environment, "capture_output": True}
+        subprocess.run([*RAY, *make_token], check=True, **quiet)
+        for arguments in ([*head, f"--temp-dir={folder}"], other):
+            nodes.append(Node(folder / f"node{len(nodes)}.log", environment, arguments))
             cleanup.callback(nodes[-1].kill)
             eventually(nodes[-1].is_up, 120)
-        yield *nodes, ENVIRONMENT | {"RAY_ADDRESS": address}
+        yield *nodes, environment | {"RAY_ADDRESS": address}
 
 
 if __name__ == "__main__":

@@ -62,8 +62,9 @@ def make_checkpoint(folder, kind="llama", dtype=torch.bfloat16, shard_size="1GB"
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **(SMALL | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for tensor in model.state_dict().values():
-        if tensor.ndim == 1:  # norms start at one and biases at zero, which would hide mistakes
+    for name, tensor in model.state_dict().items():
+        # Norms start at one, biases at zero and some routers empty, which would hide mistakes.
+        if tensor.ndim == 1 or name.endswith("_bias") or not tensor.any():
             tensor += 0.1 * torch.randn_like(tensor)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     save_tokenizer(folder)

@@ -1,30 +1,24 @@
 """`stanchion run-batch`: answers a file in OpenAI's batch format with the server's routes."""
 
-import asyncio
 import itertools
 import logging
 import signal
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import msgspec
 import uvloop
-from tqdm import tqdm
 
-from stanchion.cli.batch_files import Line, Output, open_output, read_lines
+from stanchion.checkpoint.identity import digest
+from stanchion.cli.batch_input import Line, checked, read_lines
+from stanchion.cli.batch_output import Output, Row, open_output
+from stanchion.cli.batch_runner import Kept, run_lines
 from stanchion.cli.parsing import Flag
 from stanchion.cli.settings import Settings
-from stanchion.engine.fingerprint import digest
-from stanchion.launch import launch
-from stanchion.server.app import POST_ROUTES
-from stanchion.server.body import parse_json
-from stanchion.server.errors import error_body
-from stanchion.server.exchange import Exchange, Json
-from stanchion.server.frontend import Frontend
-from stanchion.server.transport import contain, wording_bytes
-from stanchion.types import checks, limits
-from stanchion.types.errors import BodyTooLargeError, StartupError, UnavailableError
+from stanchion.cli.values import switch
+from stanchion.engine.adapters import NamedAdapter
+from stanchion.engine.launch import resolve
+from stanchion.types.errors import StartupError
+from stanchion.types.worker import Identity
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +26,9 @@ USAGE = "run-batch -i IN.jsonl -o OUT.jsonl --model MODEL [flags]"
 FLAGS = [
     Flag("input-file", Path, "one request a line", ("-i",)),
     Flag("output-file", Path, "one result a line; an unfinished one is resumed", ("-o",)),
+    Flag("overwrite", switch, "discard the results that the output holds"),
+    Flag("retry-errors", switch, "answer again the lines whose results are errors"),
 ]
-
-# Lines are read ahead of the oldest unfinished one, so that it does not leave the engine idle.
-LINES_PER_SEAT = 4
-READ_AHEAD_BYTES = 64 << 20
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -44,103 +36,107 @@ def main(arguments: Sequence[str]) -> int:
     if not {"input_file", "output_file"} <= settings.values.keys():
         raise StartupError(f"name both files: stanchion {USAGE}")
     settings.log_notices()
-    source, target = settings.values["input_file"], settings.values["output_file"]
-    job = f"{settings.engine.model} {settings.engine.seed}"
-    lines = read_lines(source, job)
-    first = next(lines, None)
-    if first is None:
-        raise StartupError(f"{source} holds no requests")
-    if first.content == b"[":
-        raise StartupError(
-            f"{source} is a JSON array; give one request a line, as `jq -c .[]` does"
-        )
-    lines = itertools.chain([first], lines)
-    total = sum(1 for _ in read_lines(source, job)) if source.is_file() else None
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save that is not saved
+    target = settings.values["output_file"]
+    job = BatchJob(settings, settings.values["input_file"], target)
     with open_output(target) as output:
-        output.resume(lines)
-        if output.rows:
-            log.info("Resuming: %s already has %d results", target, output.rows)
-        if output.rows != total:
-            uvloop.run(_run(settings, lines, output, total))
-    log.info("%s has %d results, of which %d are errors", target, output.rows, output.failures)
+        if settings.values.get("overwrite"):
+            output.drop_rest()
+        if settings.values.get("retry_errors") and any(r.is_error for r in output.earlier_rows()):
+            output = job.retry(output)
+        else:
+            job.resume(output)
+    log.info("%s has %d results, of which %d are errors", target, output.rows, output.errors)
     return 0
 
 
-async def _run(
-    settings: Settings, lines: Iterator[Line], output: Output, total: int | None
-) -> None:
-    frontend = Frontend(settings.engine, settings.server)
-    frontend.attach(await launch(settings.engine))
-    most_lines = LINES_PER_SEAT * settings.engine.max_num_seqs
-    window: deque[tuple[int, asyncio.Task[bytes]]] = deque()
-    held_bytes = 0
-    try:
-        with tqdm(total=total, initial=output.rows, unit="request", mininterval=1) as progress:
-            while True:
-                has_room = len(window) < most_lines and held_bytes < READ_AHEAD_BYTES
-                if has_room and (line := next(lines, None)):
-                    window.append((len(line.content), asyncio.create_task(_row(frontend, line))))
-                    held_bytes += len(line.content)
-                elif window:
-                    size, task = window.popleft()
-                    output.append(await task)
-                    held_bytes -= size
-                    progress.update()
-                else:
-                    return
-    except UnavailableError as error:
-        raise StartupError(f"{error}; the same command resumes the job") from None
-    finally:
-        for _, task in window:
-            task.cancel()
-        await asyncio.gather(*(task for _, task in window), return_exceptions=True)
-        await frontend.engine.stop()
+def _retry_path(output: Output) -> Path:
+    path = output.path.resolve()
+    return path.with_name(f"{path.name}.retry")
 
 
-async def _row(frontend: Frontend, line: Line) -> bytes:
-    """Raises UnavailableError, which is the engine's fault and so earns the line no error row."""
-    custom_id, status, problem = None, 200, None
-    try:
-        if len(line.content) > limits.MAX_BODY_BYTES:
-            raise BodyTooLargeError(f"the line is longer than {limits.MAX_BODY_BYTES} bytes")
-        fields = await frontend.offload(len(line.content), lambda: parse_json(line.content, "line"))
-        given = fields.get("custom_id")
-        custom_id = given if type(given) is int else checks.text("custom_id", given)
-        # Encoded here, so that a reply that cannot be written fails its own line.
-        body: object = msgspec.Raw(msgspec.json.encode(await _answer(frontend, line, fields)))
-    except UnavailableError:
-        raise
-    except Exception as error:
-        failure = contain(error)
-        worded = error_body(failure)
-        status, body = failure.status, worded
-        message = f"line {line.number}: {worded['error']['message']}"
-        problem = {"code": failure.kind, "message": message, "line": line.number}
-    response = {"status_code": status, "request_id": line.key, "body": body}
-    return Output.encode(line, custom_id, response, problem)
+def weights_stamp(
+    identity: Identity, quantization: str | None, adapters: Mapping[str, NamedAdapter]
+) -> str:
+    named = sorted((name, each.adapter.digest.hex()) for name, each in adapters.items())
+    return digest(identity.digest, quantization, *named)[:12]
 
 
-async def _answer(frontend: Frontend, line: Line, fields: Json) -> Json:
-    url, body = fields.get("url"), fields.get("body")
-    if not isinstance(url, str) or url not in POST_ROUTES:
-        raise checks.refuse("url", f"one of {', '.join(POST_ROUTES)}", url)
-    if str(fields.get("method") or "POST").upper() != "POST":
-        raise checks.refuse("method", "POST", fields["method"])
-    if not isinstance(body, dict):
-        raise checks.refuse("body", "an object", body)
+class BatchJob:
+    def __init__(self, settings: Settings, source: Path, target: Path) -> None:
+        self._settings, self._target = settings, target
+        name = f"{settings.engine.model} {settings.engine.seed}"
+        self._lines = checked(source, read_lines(source, name))
+        if source.is_file() and target.exists() and source.samefile(target):
+            raise StartupError(f"{target} is the input; name another file with -o")
+        self._total = sum(1 for _ in read_lines(source, name)) if source.is_file() else None
+        plan, identity = self._resolved = resolve(settings.engine, settings.parsers)
+        self._weights = weights_stamp(identity, settings.engine.quantization, plan.adapters.named)
 
-    def prepare() -> Exchange | Json:
-        request = body | {"stream": None, "stream_options": None}
-        # From the line, so that a job gives the same results however often it is interrupted.
-        if request.get("seed") in (None, -1):
-            request["seed"] = int(digest(frontend.engine.config.seed, line.place, body)[:15], 16)
-        return POST_ROUTES[url](frontend, request, line.key)
+    def resume(self, output: Output) -> None:
+        unchecked = 0
+        for row in output.earlier_rows():
+            self._check_line(row, next(self._lines, None), output.rows + 1)
+            self._check_weights(row, output.rows + 1)
+            unchecked += row.weights is None
+            output.keep(row)
+        if output.rows:
+            log.info("Resuming: %s already has %d results", output.path, output.rows)
+        elif output.path.is_file():
+            _retry_path(output).unlink(missing_ok=True)  # it would bring back rows that are gone
+        if unchecked:
+            log.info("%d of them do not name their weights, and are kept unchecked", unchecked)
+        self._finish(output, self._lines)
 
-    exchange = await frontend.offload(len(line.content), prepare)
-    if not isinstance(exchange, Exchange):
-        return exchange
-    await frontend.compile_grammar(exchange.jobs)
-    with frontend.engine.submit(exchange.jobs) as reply:
-        choices = await reply.choices()
-    return await frontend.offload(sum(map(wording_bytes, choices)), lambda: exchange.whole(choices))
+    def retry(self, earlier: Output) -> Output:
+        """The rows go to a second file, which replaces the first only when it is whole."""
+        for number, row in enumerate(earlier.earlier_rows(), 1):
+            if not row.is_error:
+                self._check_weights(row, number)
+        with open_output(_retry_path(earlier)) as output:
+            items = self._to_retry(earlier)
+            for row, item in zip(output.earlier_rows(), items, strict=False):
+                key = item.row.key if isinstance(item, Kept) else item.key
+                if row.key != key or row.weights not in (None, self._weights):
+                    items = itertools.chain([item], items)
+                    break
+                output.keep(row)
+            self._finish(output, items)
+            output.replace(earlier)
+        return output
+
+    def _to_retry(self, earlier: Output) -> Iterator[Line | Kept]:
+        """A line whose row is an error may have been corrected since."""
+        for number, row in enumerate(earlier.earlier_rows(), 1):
+            line = next(self._lines, None)
+            if line is not None and row.key is not None and row.is_error:
+                yield line
+            else:
+                self._check_line(row, line, number)
+                yield Kept(row, earlier.path)
+        yield from self._lines
+
+    def _check_line(self, row: Row, line: Line | None, number: int) -> None:
+        if line is None or row.key != line.key:
+            may_retry = line is not None and row.key is not None and row.is_error
+            advice = (
+                "if its request was corrected, pass --retry-errors; if not, " if may_retry else ""
+            )
+            raise self._refusal(number, "is not from this input, model and seed", advice)
+
+    def _check_weights(self, row: Row, number: int) -> None:
+        if row.weights not in (None, self._weights):
+            model = self._settings.engine.model
+            raise self._refusal(number, f"is from other weights than {model} now has")
+
+    def _refusal(self, number: int, cause: str, advice: str = "") -> StartupError:
+        return StartupError(
+            f"line {number} of {self._target} {cause}, so the job cannot resume; {advice}"
+            "start again with --overwrite, or name another file with -o"
+        )
+
+    def _finish(self, output: Output, items: Iterator[Line | Kept]) -> None:
+        output.drop_rest()
+        if output.rows != self._total:
+            settings, resolved = self._settings, self._resolved
+            uvloop.run(run_lines(settings, resolved, self._weights, items, output, self._total))

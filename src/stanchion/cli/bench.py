@@ -12,13 +12,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from stanchion import hub
+from stanchion.checkpoint import hub
 from stanchion.cli.bench_report import Timing, summarise, table
-from stanchion.cli.client import Client, Json, ServerError
+from stanchion.cli.client import ApiClient, Json, ServerError
 from stanchion.cli.parsing import Flag, Parser
 from stanchion.cli.values import count, integer, number, one_of, size, switch
 from stanchion.text.tokenizer import Tokenizer
-from stanchion.types.errors import StartupError
+from stanchion.types.errors import CommandError, StartupError
 
 ROUTES = {
     "vllm": "/v1/completions",
@@ -95,7 +95,7 @@ def main(arguments: Sequence[str]) -> int:
     if not plan.request_rate:
         raise StartupError("--request-rate must be above 0")
     host = f"[{plan.host}]" if ":" in plan.host else plan.host
-    client = Client(plan.base_url or f"http://{host}:{plan.port}", None)
+    client = ApiClient(plan.base_url or f"http://{host}:{plan.port}", None)
     if not plan.model:
         card = client.first_model()
         plan.model = card.get("root") or card["id"]
@@ -132,7 +132,7 @@ def random_prompts(tokenizer: Tokenizer, plan: Plan) -> list[tuple[str, int]]:
     return prompts
 
 
-def _run(plan: Plan, client: Client) -> Json:
+def _run(plan: Plan, client: ApiClient) -> Json:
     tokenizer = Tokenizer(hub.tokenizer_folder(plan.tokenizer or plan.model, None, None))
     prompts = random_prompts(tokenizer, plan)
     if error := _send(plan, client, *prompts[0], max_tokens=1).error:
@@ -151,7 +151,7 @@ def _run(plan: Plan, client: Client) -> Json:
     return summarise([future.result() for future in futures], time.perf_counter() - start)
 
 
-def _send(plan: Plan, client: Client, prompt: str, length: int, max_tokens: int) -> Timing:
+def _send(plan: Plan, client: ApiClient, prompt: str, length: int, max_tokens: int) -> Timing:
     body: Json = {
         "model": plan.served_model_name or plan.model,
         "max_tokens": max_tokens,
@@ -194,5 +194,5 @@ def _save(plan: Plan, figures: Json) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(plan) | rate | figures, indent=2) + "\n")
     except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}") from None
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None
     print(f"Saved {path}")

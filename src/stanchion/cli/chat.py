@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator, Sequence
 
-from stanchion.cli.client import Client, Json, ServerError
+from stanchion.cli.client import ApiClient, Json, ServerError
 from stanchion.cli.parsing import Flag, Parser
 from stanchion.cli.values import count, number
 
@@ -22,7 +22,7 @@ DIM, NORMAL = "\x1b[2m", "\x1b[0m"
 
 def main(arguments: Sequence[str]) -> int:
     values = Parser("chat [flags]", {"chat": FLAGS}).parse(arguments)
-    client = Client(values.get("url", "http://127.0.0.1:8000"), values.get("api_key"))
+    client = ApiClient(values.get("url", "http://127.0.0.1:8000"), values.get("api_key"))
     body: Json = {name: values[name] for name in ("temperature", "max_tokens") if name in values}
     body["model"] = values.get("model_name") or client.first_model()["id"]
     history: list[Json] = []
@@ -57,7 +57,7 @@ def _questions() -> Iterator[str]:
                 yield text
 
 
-def _print_reply(client: Client, body: Json) -> str:
+def _print_reply(client: ApiClient, body: Json) -> str:
     """Reasoning goes to stderr, so that a pipe gets only the answer."""
     parts = []
     for event in client.stream("/v1/chat/completions", body):

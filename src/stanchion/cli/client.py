@@ -1,36 +1,36 @@
 """A small client for any server that speaks OpenAI's API."""
 
-import http.client
 import json
 import os
+import ssl
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
-from stanchion.types.errors import StartupError
+import httpx
+
+from stanchion.types.errors import CommandError
 
 Json = dict[str, Any]
 
-CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
-
-class ServerError(StartupError):
+class ServerError(CommandError):
     """The server could not be reached, refused the request, or broke off its reply."""
 
 
-class Client:
-    """Each request has a connection of its own, so any thread may call it."""
+class ApiClient:
+    """Each request has a connection of its own, so that no pool stands in a benchmark's way."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
+        self._tls = ssl.create_default_context()  # slow to make
         self._headers = {"Content-Type": "application/json"}
         if key := api_key or os.environ.get("OPENAI_API_KEY") or os.environ.get("VLLM_API_KEY"):
             self._headers["Authorization"] = f"Bearer {key}"
 
     def first_model(self) -> Json:
         with self._request("GET", "/v1/models", None) as response:
-            cards = json.load(response).get("data")
+            cards = json.loads(response.read()).get("data")
         if not cards:
             raise ServerError(f"{self.url} lists no model")
         return dict(cards[0])
@@ -38,7 +38,7 @@ class Client:
     def stream(self, path: str, body: Json) -> Iterator[Json]:
         with self._request("POST", path, json.dumps(body | {"stream": True})) as response:
             is_finished = False
-            for line in response:
+            for line in _lines(response):
                 if not line.startswith(b"data:"):
                     continue
                 if line[5:].strip() == b"[DONE]":
@@ -52,21 +52,26 @@ class Client:
                 raise ServerError("the stream ended before the reply did")
 
     @contextmanager
-    def _request(
-        self, method: str, path: str, body: str | None
-    ) -> Iterator[http.client.HTTPResponse]:
+    def _request(self, method: str, path: str, body: str | None) -> Iterator[httpx.Response]:
+        settings: Json = {"timeout": None, "verify": self._tls, "trust_env": False}
         try:
-            parts = urlsplit(self.url)
-            if parts.scheme not in CONNECTIONS:
-                raise ValueError("the URL must start with http:// or https://")
-            with closing(CONNECTIONS[parts.scheme](parts.netloc)) as connection:
-                connection.request(method, parts.path + path, body, self._headers)
-                response = connection.getresponse()
-                if response.status != 200:
-                    raise ServerError(f"HTTP {response.status}: {_refusal(response.read())}")
+            with httpx.stream(
+                method, self.url + path, content=body, headers=self._headers, **settings
+            ) as response:
+                if response.status_code != 200:
+                    raise ServerError(f"HTTP {response.status_code}: {_refusal(response.read())}")
                 yield response
-        except (OSError, http.client.HTTPException, ValueError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
             raise ServerError(f"cannot talk to {self.url}: {error}") from None
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """httpx's own lines also end at U+2028, which other servers send raw inside JSON."""
+    rest = b""
+    for data in response.iter_bytes():
+        *lines, rest = (rest + data).split(b"\n")
+        yield from lines
+    yield rest
 
 
 def _refusal(body: bytes) -> str:

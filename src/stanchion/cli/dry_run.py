@@ -1,34 +1,36 @@
 """`stanchion serve --dry-run`: what becomes of each flag, and the memory plan."""
 
-import math
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
-from stanchion import hub
+from stanchion.backends import host
+from stanchion.checkpoint.identity import identify
 from stanchion.cli.settings import Settings
+from stanchion.core.cache import CacheManager
 from stanchion.engine import sizing
-from stanchion.folder import read_json
-from stanchion.models import build_model
-from stanchion.ops import host
-from stanchion.ops.census import Census
-from stanchion.ops.protocol import Attention, Model, Part
-from stanchion.types.config import DTYPES, Device, EngineConfig, Grid
-from stanchion.worker.checkpoint import Checkpoint
-from stanchion.worker.layouts import recognise
-from stanchion.worker.loading import bits_to_quantise
+from stanchion.engine.launch import FEW_SEATS
+from stanchion.engine.plan import LaunchPlan
+from stanchion.engine.plan_memory import Forecast, forecast
+from stanchion.models.config import ModelConfig
+from stanchion.models.pooling import PoolingModel
+from stanchion.models.towers import build_tower
+from stanchion.ops import costs
+from stanchion.types.worker import Identity
 
-ANY_PART = Part("", 1, range(1))
+Rows = Iterator[tuple[str, str]]
 
 
 def describe(settings: Settings) -> str:
-    """Raises StartupError where a real start would, as far as the small files can tell."""
-    fates = [
-        (fate.given, f"no effect: {fate.outcome}" if fate.is_ignored else fate.outcome)
-        for fate in settings.fates
-        if fate.given != "--dry-run"
-    ]
-    return f"Flags\n{_table(fates)}\n\nMemory plan\n{_table(list(_plan(settings.engine)))}"
+    """Raises StartupError where a real start would, as far as the files that are here can tell."""
+    plan = LaunchPlan(settings.engine, settings.parsers)
+    repository = plan.repository
+    identity = identify(repository.folder, plan.values) if repository.has_weights else None
+    future = forecast(plan, identity)
+    sections = {
+        "Flags": settings.flag_table(),
+        "Model": _model(plan, identity, future),
+        "Memory plan": _memory(plan, future),
+    }
+    return "\n\n".join(f"{title}\n{_table(list(rows))}" for title, rows in sections.items())
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
@@ -36,79 +38,74 @@ def _table(rows: list[tuple[str, str]]) -> str:
     return "\n".join(f"  {name:{width}}  {text}" for name, text in rows)
 
 
-def _plan(config: EngineConfig) -> Iterator[tuple[str, str]]:
-    folder = hub.tokenizer_folder(config.model, config.revision, config.download_dir)
-    values = read_json(folder / "config.json")
-    model, grid = build_model(values), config.grid
-    census = SplitCensus(model, grid)
-    parameters = census.parameters()
-    weight_bytes = parameters * _weight_bits(config, folder, values) // 8
-    value_bytes = 4 if DTYPES[config.dtype] == "float32" else 2
-    token_bytes = census.cache_values_per_token * value_bytes
-    length = sizing.wanted_length(config, model.max_length)
-    yield "weights", f"about {_bytes(weight_bytes)}, for {parameters:,} parameters"
-    whose = " on each rank" if grid.ranks > 1 else ""
+def _model(plan: LaunchPlan, identity: Identity | None, future: Forecast) -> Rows:
+    config, repository, worker = plan.config, plan.repository, future.worker
+    yield "parameters", f"{costs.parameters(future.model.trace.calls):,}"
+    if isinstance(plan.model, PoolingModel):
+        yield "pooling", plan.model.summary
+    if tower := build_tower(ModelConfig(worker.model.config)):
+        parameters = costs.parameters(tower.calls) + tower.positions.size
+        yield "vision tower", f"{parameters:,} more; up to {tower.max_tokens:,} tokens a picture"
+    if plan.draft:
+        yield "draft", plan.draft.summary
+    yield "quantisation", plan.method.name or config.quantization or "none"
+    yield "back end", f"{worker.backend}, on --device {worker.device}"
+    yield "types", f"--dtype {worker.dtype}, and a cache in {worker.kv_cache_dtype}"
+    if worker.backend == "native":
+        yield "products", f"--product-dtype {worker.product_dtype}"
+    yield "tensors", "checked" if identity else "not here, so sizes follow from the config"
+    if identity and identity.towers:
+        yield "skipped", ", ".join(identity.towers)
+    # A folder that holds little but a config can still be planned for.
+    is_sketch = not (identity or repository.commit or config.tokenizer)
+    if is_sketch and not (repository.folder / "tokenizer.json").exists():
+        yield "tokenizer", "not here"
+    else:
+        _ = plan.text
+        yield "tokenizer", "checked, with the chat template"
+
+
+def _memory(plan: LaunchPlan, future: Forecast) -> Rows:
+    config, device = plan.config, future.device
+    if config.data_parallel_size > 1:
+        yield "replicas", f"{config.data_parallel_size}, each with the weights and the cache below"
+    yield "weights", f"about {_bytes(device.weight_bytes)}"
+    if device.draft_bytes:
+        yield (
+            "the draft's",
+            f"{_bytes(device.draft_bytes)} of them; its cache is in the pages below",
+        )
+    whose = " on each rank" if config.grid.ranks > 1 else ""
     if whose:
-        each = _bytes(weight_bytes // grid.ranks)
-        yield f"{grid.ranks} ranks", f"about {each} of weights each, if the model splits evenly"
-    yield "one context", f"{_bytes(length * token_bytes)}: {token_bytes:,} bytes a token{whose}"
+        least, most = min(device.rank_bytes), max(device.rank_bytes)
+        yield f"{config.grid.ranks} ranks", f"from {_bytes(least)} to {_bytes(most)} of them each"
+    groups = device.cache_groups
+    context = _bytes(sizing.cache_bytes(sizing.smallest_cache(groups, plan.length)))
+    token_bytes = sum(g.page_bytes // g.page_size for g in groups if g.reach is None)
+    growth = f"growing by {token_bytes:,} bytes a token{whose}"
+    yield "one context", f"{context} for {plan.length:,} tokens, {growth}"
 
     is_sized = config.kv_cache_memory_bytes or config.num_gpu_blocks_override
-    if not is_sized and (config.device in ("cuda", "npu") or config.backend == "triton"):
+    if not is_sized and device.kind != "cpu":
         share = f"{config.gpu_memory_utilization:.0%} of the device's memory"
         yield "cache", f"what the weights leave of {share}"
         return
-    if not is_sized and config.distributed_executor_backend == "ray":
+    if not is_sized and config.is_on_ray:
         yield "cache", "sized from the free memory of the nodes that Ray picks"
         return
     free = host.available_memory()
     yield "host memory", f"{_bytes(free)} free"
-    spare = int(host.CACHE_SHARE * max(0, free - weight_bytes)) // grid.ranks
-    device = Device(
-        backend=config.backend,
-        description="",
-        weight_bytes=weight_bytes,
-        cache_bytes_per_token=token_bytes,
-        cache_bytes=spare,
-        step_tokens=0,
-        balance_rows=0,
-    )
-    cache = sizing.plan_cache(config, length, device)
-    tokens = cache.pages * cache.page_size
-    where = "" if is_sized else ", if the model runs on the CPU"
-    yield "cache", f"{_bytes(tokens * token_bytes)}{whose}: {tokens:,} tokens{where}"
-    yield "context", f"{cache.max_length:,} tokens; {tokens // cache.max_length:,} full ones fit"
-
-
-class SplitCensus(Census):
-    """Counts the cache of one rank, which holds whole KV heads, and all of a latent."""
-
-    def __init__(self, model: Model, grid: Grid) -> None:
-        self._ways = grid.tensor_size
-        super().__init__(model)
-        layers = math.ceil(model.layer_count / grid.stages)
-        self.cache_values_per_token = self.cache_values_per_token * layers // model.layer_count
-
-    def attend(self, qkv: int, attention: Attention) -> int:
-        elsewhere = attention.kv_heads - math.ceil(attention.kv_heads / self._ways)
-        self.cache_values_per_token -= 2 * elsewhere * attention.head_size
-        return super().attend(qkv, attention)
-
-
-class Unread(Checkpoint):
-    """Holds no tensor: a folder's small files are enough to tell its layout."""
-
-    def __init__(self) -> None:
-        self._entries = {}
-
-
-def _weight_bits(config: EngineConfig, folder: Path, values: dict[str, Any]) -> int:
-    layout = recognise(folder, values, Unread())
-    if bits := bits_to_quantise(config.quantization, layout.method):
-        return bits
-    if layout.method is not None:
-        return 4 if layout.format(ANY_PART, 1).kind == "int4" else 8
-    return 32 if values.get("dtype", values.get("torch_dtype")) == "float32" else 16
+    if not is_sized and not device.cache_bytes:
+        yield "cache", "none: the weights do not fit in this host"
+        return
+    cache = sizing.plan_cache(config, plan.length, device)
+    size, tokens = _bytes(sizing.cache_bytes(cache)), sizing.cache_tokens(cache)
+    yield "cache", f"{size}{whose}: {tokens:,} tokens"
+    fit = sizing.contexts_that_fit(cache)
+    yield "context", f"{cache.max_length:,} tokens; the cache holds {fit:,} of that length"
+    seats = CacheManager(sizing.plan_steps(config, cache, device, plan.model.vocab_size, 1)).seats
+    if seats < config.max_num_seqs:
+        yield "sequences at once", f"{seats:,}: {FEW_SEATS}"
 
 
 def _bytes(count: int) -> str:

@@ -1,12 +1,12 @@
-"""Picks the subcommand, and turns a start-up error into one line."""
+"""Picks the subcommand, and turns an error into one line."""
 
 import importlib
-import logging
 import sys
 from collections.abc import Callable, Sequence
 
 import stanchion
-from stanchion.types.errors import StartupError
+from stanchion.cli.logs import set_up_logging
+from stanchion.types.errors import CommandError, StartupError
 
 # Each command's module in this package, and its summary.
 COMMANDS = {
@@ -40,11 +40,10 @@ def _dispatch(command: str, arguments: list[str]) -> int:
 
 def run(command: Callable[[], int]) -> int:
     """Run a command with logging set up, and return its exit status."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
-    logging.getLogger("stanchion").setLevel(logging.INFO)
     try:
+        set_up_logging()
         return command()
-    except StartupError as error:
+    except CommandError as error:
         print(f"stanchion: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

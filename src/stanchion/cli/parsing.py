@@ -8,13 +8,13 @@ import json
 import re
 import reprlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stanchion.cli.values import SWITCHES, json_object, json_or_text, switch
-from stanchion.types.errors import StartupError
+from stanchion.cli.values import SWITCHES, json_object, json_or_text, media_limits, strings, switch
+from stanchion.types.errors import StartupError, noting, refuse_all
 
 FLAG_WORD = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([^=]+))?(?:=(.*))?", re.DOTALL)
 
@@ -53,6 +53,7 @@ class Flag:
 
 
 CONFIG = Flag("config", str, "a YAML file of flags, which the command line overrides")
+UNKNOWN = Flag("", str, "", many=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,7 @@ class Parser:
     groups: Mapping[str, Sequence[Flag]]
     unlisted: Sequence[Flag] = ()  # taken, but left out of --help
     positional: str | None = None  # the key of the flag that a bare word sets
+    foreign: Collection[str] = ()  # vLLM's spellings that are no flags here, and no typos either
 
     @property
     def flags(self) -> list[Flag]:
@@ -68,25 +70,40 @@ class Parser:
 
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The flags that were given, by key. For --help, prints it and exits."""
+        values, problems = self.parse_all(arguments)
+        refuse_all(problems)
+        return values
+
+    def parse_all(self, arguments: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+        """The flags that could be read, and what is wrong with each of the others."""
         if any(word.partition("=")[0] in ("-h", "--help") for word in arguments):
             print(self.help())
             raise SystemExit(0)
         values: dict[str, Any] = {}
-        words = deque(arguments)
+        words, problems = deque(arguments), list[str]()
         while words:
-            word = re.sub(r"^-O(?=\d$)", "-O=", words.popleft())  # vLLM takes -O3
-            if match := FLAG_WORD.fullmatch(word):
-                spelling, path, attached = match.groups()
-                flag, is_inverse = self._find(spelling)
-                texts = _take_values(flag, words) if attached is None else [attached]
-                _store(values, flag, is_inverse, path, texts)
-            elif self.positional and self.positional not in values:
-                values[self.positional] = word
-            else:
-                raise StartupError(f"{reprlib.repr(word)} is neither a flag nor a flag's value")
+            with noting(problems):
+                self._read_word(words, values)
         if CONFIG.key in values:
-            return self._read_file(Path(values[CONFIG.key]).expanduser()) | values
-        return values
+            with noting(problems):
+                values = self._read_file(Path(values[CONFIG.key]).expanduser(), problems) | values
+        return values, problems
+
+    def _read_word(self, words: deque[str], values: dict[str, Any]) -> None:
+        word = re.sub(r"^-O(?=\d$)", "-O=", words.popleft())  # vLLM takes -O3
+        if match := FLAG_WORD.fullmatch(word):
+            spelling, path, attached = match.groups()
+            try:
+                flag, is_inverse = self._find(spelling)
+            except StartupError:
+                _take_values(UNKNOWN, words)  # which may be secrets, and are no faults of their own
+                raise
+            texts = _take_values(flag, words) if attached is None else [attached]
+            _store(values, flag, is_inverse, path, texts)
+        elif self.positional and self.positional not in values:
+            values[self.positional] = word
+        else:
+            raise StartupError(f"{reprlib.repr(word)} is neither a flag nor a flag's value")
 
     def help(self) -> str:
         lines = [f"usage: stanchion {self.usage}"]
@@ -102,6 +119,8 @@ class Parser:
         known = {text: (flag, off) for flag in self.flags for text, off in flag.spellings()}
         if spelling in known:
             return known[spelling]
+        if spelling in self.foreign or spelling.replace("--no-", "--", 1) in self.foreign:
+            raise StartupError(f"{spelling} is a flag of vLLM's that Stanchion lacks; leave it out")
         longer = sorted(text for text in known if text.startswith(spelling) and text[1] == "-")
         if len({known[text] for text in longer}) == 1:
             return known[longer[0]]
@@ -111,14 +130,12 @@ class Parser:
         advice = f"did you mean {close[0]}?" if close else "see --help"
         raise StartupError(f"there is no flag {spelling}; {advice}")
 
-    def _read_file(self, path: Path) -> dict[str, Any]:
+    def _read_file(self, path: Path, problems: list[str]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, texts in _yaml_entries(path):
             name, _, keys = key.removeprefix("--").partition(".")
-            try:
+            with noting(problems, f"{path}: "):
                 _store(values, *self._find(f"--{name}"), keys, texts)
-            except StartupError as error:
-                raise StartupError(f"{path}: {error}") from None
         return values
 
 
@@ -134,10 +151,12 @@ def _take_values(flag: Flag, words: deque[str]) -> list[str]:
 def _store(
     values: dict[str, Any], flag: Flag, is_inverse: bool, path: str | None, texts: list[str]
 ) -> None:
+    if flag.read is strings and len(texts) > 1:  # a YAML list
+        texts = [json.dumps(texts)]
     if not path:
         values[flag.key] = not flag.value(texts) if is_inverse else flag.value(texts)
         return
-    if flag.read is not json_object or len(texts) != 1:
+    if flag.read not in (json_object, media_limits) or len(texts) != 1:
         raise StartupError(f"--{flag.name}.{path} needs a flag that takes JSON, and one value")
     *parents, last = flag.key, *path.split(".")
     for parent in parents:

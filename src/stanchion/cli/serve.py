@@ -1,62 +1,52 @@
 """`stanchion serve`."""
 
-import ipaddress
-import logging
-import os
 import signal
-import socket
 from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import uvloop
 
 from stanchion.cli.flags import SERVER_FLAGS
 from stanchion.cli.settings import Settings
 from stanchion.cluster.group import WorkerGroup
-from stanchion.launch import launch
+from stanchion.engine.launch import launch, resolve
+from stanchion.server.listener import listen, tls_context
 from stanchion.types.errors import StartupError
 
-log = logging.getLogger(__name__)
-
-BACKLOG = 4096
+if TYPE_CHECKING:
+    from stanchion.server.exchange import Recorder
 
 
 def read_settings(arguments: Sequence[str]) -> Settings:
     return Settings.read("serve MODEL [flags]", SERVER_FLAGS, arguments)
 
 
-def main(arguments: Sequence[str], workers: WorkerGroup | None = None) -> int:
+def main(arguments: Sequence[str], workers: Sequence[WorkerGroup] = ()) -> int:
     settings = read_settings(arguments)
     engine_config, config = settings.engine, settings.server
+    tls, tracers = tls_context(config), _tracers(config.otlp_traces_endpoint)
     if settings.values.get("dry_run"):
         from stanchion.cli.dry_run import describe
 
         print(describe(settings))
         return 0
     settings.log_notices()
-    listener = _listen(config.host, config.port)
+    listener = listen(config)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a download's threads would outlast an exception
 
     from stanchion.server.lifecycle import serve  # slow to import, and --help has no need of it
 
-    return uvloop.run(serve(listener, launch(engine_config, workers), engine_config, config))
+    starting = launch(engine_config, workers, partial(resolve, engine_config, settings.parsers))
+    return uvloop.run(serve(listener, starting, engine_config, config, tls, tracers))
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def _tracers(endpoint: str | None) -> list["Recorder"]:
+    if not endpoint:
+        return []
     try:
-        listener = socket.create_server(
-            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
-        )
-    except (OSError, OverflowError, ValueError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else error
-        raise StartupError(f"cannot listen on {host}, port {port}: {cause}") from None
-    address, port = listener.getsockname()[:2]
-    is_local = ipaddress.ip_address(address).is_loopback
-    log.info(
-        "Listening on http://%s:%d%s",
-        f"[{address}]" if family == socket.AF_INET6 else address,
-        port,
-        " (this machine only; --host 0.0.0.0 opens it to others)" if is_local else "",
-    )
-    return listener
+        from stanchion.server.traces import Traces
+    except ModuleNotFoundError as error:
+        problem = f"--otlp-traces-endpoint needs {error.name}: install Stanchion's otel extra"
+        raise StartupError(problem) from None
+    return [Traces(endpoint).record]

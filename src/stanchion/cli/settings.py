@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from stanchion.api.config import ServerConfig
 from stanchion.cli import flags
+from stanchion.cli.foreign import FOREIGN
 from stanchion.cli.parsing import Flag, Parser
 from stanchion.cli.values import number
-from stanchion.server.config import ServerConfig
-from stanchion.types.config import EngineConfig
-from stanchion.types.errors import StartupError
+from stanchion.types.config import EngineConfig, Parsers
+from stanchion.types.errors import StartupError, noting, refuse_all
+from stanchion.types.speculation import NGRAM
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +23,8 @@ SECRETS = ("api_key", "hf_token")
 
 
 @dataclass(frozen=True, slots=True)
-class Fate:
-    """What became of a flag or a variable."""
+class Notice:
+    """Tells what became of a flag or a variable."""
 
     given: str
     outcome: str
@@ -34,7 +36,7 @@ class Settings:
     engine: EngineConfig
     server: ServerConfig
     values: dict[str, Any]  # of every flag that was given
-    fates: list[Fate]
+    notices: list[Notice]
 
     @classmethod
     def read(cls, usage: str, own_flags: Sequence[Flag], arguments: Sequence[str]) -> Self:
@@ -45,35 +47,53 @@ class Settings:
             {usage.split()[0]: own_flags, **flags.ENGINE_FLAGS},
             [*flags.OLDER_SPECULATION, *flags.IGNORED, *refused],
             positional="model",
+            foreign=FOREIGN,
         )
-        values = parser.parse(arguments)
-        fates = [_fate(flag, values[flag.key]) for flag in parser.flags if flag.key in values]
+        values, problems = parser.parse_all(arguments)
+        notices, settings = [], dict(values)
+        for flag in (flag for flag in parser.flags if flag.key in values):
+            with noting(problems):
+                notices.append(_notice(flag, values[flag.key]))
+                # Alone, since a config stops at its first fault.
+                _configs({"model": "", flag.key: values[flag.key]})
+        with noting(problems):
+            settings = _from_environment() | values | _older_speculation(values)
+        refuse_all(problems)
         if "model" not in values:
             raise StartupError(f"name a model: stanchion {usage}")
-        settings = _from_environment() | values | _older_speculation(values)
-        engine = EngineConfig(**_fields_of(EngineConfig, settings))
-        server = ServerConfig(**_fields_of(ServerConfig, settings))
-        return cls(engine, server, values, [*fates, *_variable_fates()])
+        return cls(*_configs(settings), values, [*notices, *_variable_notices()])
+
+    @property
+    def parsers(self) -> Parsers:
+        return self.server.tool_call_parser, self.server.reasoning_parser
+
+    def flag_table(self) -> list[tuple[str, str]]:
+        """Each flag and variable that was given, and what became of it."""
+        return [
+            (notice.given, f"no effect: {notice.outcome}" if notice.is_ignored else notice.outcome)
+            for notice in self.notices
+            if notice.given != "--dry-run"
+        ]
 
     def log_notices(self) -> None:
-        for fate in self.fates:
-            if fate.is_ignored:
-                log.info("%s has no effect: %s", fate.given, fate.outcome)
+        for notice in self.notices:
+            if notice.is_ignored:
+                log.info("%s has no effect: %s", notice.given, notice.outcome)
 
 
-def _fate(flag: Flag, value: Any) -> Fate:
+def _notice(flag: Flag, value: Any) -> Notice:
     shown = "***" if flag.key in SECRETS else _show(value)
     given = f"--{flag.name}" if value is True else f"--{flag.name} {shown}"
     for entry in flags.UNSUPPORTED:
         if entry.flag == flag:
             if value not in entry.harmless:
                 raise StartupError(f"{given} is not supported: {flag.help}")
-            return Fate(given, "that is the only behaviour", is_ignored=True)
+            return Notice(given, "that is the only behaviour", is_ignored=True)
     if flag in flags.IGNORED:
-        return Fate(given, flag.help, is_ignored=True)
+        return Notice(given, flag.help, is_ignored=True)
     if flag in flags.OLDER_SPECULATION:
-        return Fate(given, f"sets {flag.help} in --speculative-config")
-    return Fate(given, "used")
+        return Notice(given, f"sets {flag.help} in --speculative-config")
+    return Notice(given, "used")
 
 
 def _show(value: Any) -> str:
@@ -83,18 +103,20 @@ def _show(value: Any) -> str:
     return json.dumps(value, separators=(",", ":")) if is_json else str(value)
 
 
-def _variable_fates() -> Iterator[Fate]:
+def _variable_notices() -> Iterator[Notice]:
     for name in sorted(name for name in os.environ if name.startswith("VLLM_")):
         if name in flags.VARIABLES:
-            yield Fate(name, f"used: {flags.VARIABLES[name]}")
+            yield Notice(name, f"used: {flags.VARIABLES[name]}")
         else:
-            yield Fate(name, "it has no meaning here", is_ignored=True)
+            yield Notice(name, "it has no meaning here", is_ignored=True)
 
 
 def _from_environment() -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if key := os.environ.get("VLLM_API_KEY"):
         settings["api_key"] = (key,)
+    if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
+        settings["runtime_lora_updating"] = True
     if interval := os.environ.get("VLLM_LOG_STATS_INTERVAL"):
         try:
             settings["log_stats_interval"] = max(0.1, number(interval))
@@ -107,8 +129,15 @@ def _older_speculation(values: dict[str, Any]) -> dict[str, Any]:
     older = {flag.help: values[flag.key] for flag in flags.OLDER_SPECULATION if flag.key in values}
     if older and "speculative_config" in values:
         raise StartupError("use --speculative-config or the older flags, not both")
-    return {"speculative_config": {"prompt_lookup_min": 1} | older} if older else {}
+    defaults = {"prompt_lookup_min": 1} if older.get("model") in NGRAM else {}
+    return {"speculative_config": defaults | older} if older else {}
 
 
-def _fields_of(config: type[Any], settings: dict[str, Any]) -> dict[str, Any]:
-    return {f.name: settings[f.name] for f in dataclasses.fields(config) if f.name in settings}
+def _configs(settings: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:
+    def given(config: type[Any]) -> dict[str, Any]:
+        return {f.name: settings[f.name] for f in dataclasses.fields(config) if f.name in settings}
+
+    engine, server = EngineConfig(**given(EngineConfig)), ServerConfig(**given(ServerConfig))
+    for name in engine.named_adapters.keys() & (server.served_model_name or {engine.model}):
+        raise StartupError(f"--lora-modules: {name} is a name of the base model")
+    return engine, server

@@ -67,6 +67,30 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def strings(text: str) -> tuple[str, ...]:
+    """A JSON list, or one bare item."""
+    value = json_or_text(text) if text.lstrip().startswith("[") else [text]
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise ValueError("a JSON list of strings")
+    return tuple(value)
+
+
+def url_path(text: str) -> str:
+    """With a slash before it and none after."""
+    path = f"/{text.strip('/')}".rstrip("/")
+    if not re.fullmatch(r"(/[\w~@:+=-][\w.~@:+=-]*)*", path, re.ASCII):
+        raise ValueError("a path, such as /llm")
+    return path
+
+
+def media_limits(text: str) -> dict[str, Any]:
+    """Also in the older form image=4,video=0."""
+    pairs = [item.split("=") for item in text.split(",")]
+    if all(len(pair) == 2 for pair in pairs):
+        return {kind.strip(): integer(limit) for kind, limit in pairs}
+    return json_object(text)
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(text: str) -> str:
         if text not in choices:
