@@ -1,4 +1,4 @@
-"""The fastest that this machine could run a model, from its bandwidth and its float32 rate."""
+"""The fastest that this machine could run a model, from its bandwidth and its rate of products."""
 
 import functools
 import subprocess
@@ -7,10 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from stanchion.folder import read_json
+from stanchion.backends.host import available_cores
+from stanchion.checkpoint.config import read_config
+from stanchion.checkpoint.precision import product_dtype
 from stanchion.models import build_model
-from stanchion.ops.census import Census
-from stanchion.ops.host import available_cores
+from stanchion.ops import Scan
+from stanchion.ops.costs import RECURRENT_VALUE_BYTES
+from stanchion.ops.sections import head_start
+
+PRODUCTS_PER_LANE = {"float32": 1, "int16": 2}
 
 
 @functools.cache
@@ -41,16 +46,27 @@ class Ceiling:
     """For a 16-bit cache. A step takes the longer of its reads and its arithmetic."""
 
     def __init__(self, folder: Path, machine: Machine, bytes_per_weight: float = 2) -> None:
-        model = build_model(read_json(folder / "config.json"))
-        self._census, self._machine = Census(model), machine
+        trace = build_model(read_config(folder)).trace
+        self._machine, ops = machine, [call.op for call in trace.calls]
+        # Only scored rows go through the head, which takes in the last layer's MLP.
+        self._head_flops = sum(op.flops for op in ops[head_start(trace) :])
+        self._row_flops = sum(op.flops for op in ops) - self._head_flops
         # A weight is two operations. Experts that are not chosen are not read.
-        weights = (self._census.flops_per_token + self._census.flops_per_draw) / 2
+        weights = sum(op.flops for op in ops if not isinstance(op, Scan)) / 2
         self.weight_bytes = weights * bytes_per_weight
+        self._caching = [op for op in ops if op.cache]
 
     def seconds(self, rows: int, scored: int, context: float, cached: float) -> float:
-        """`context` is the mean over the rows, and `cached` the distinct tokens that they read."""
-        census = self._census
-        flops = rows * (census.flops_per_token + context * census.flops_per_key)
-        flops += scored * census.flops_per_draw
-        read = self.weight_bytes + 2 * cached * census.cache_values_per_token
-        return max(flops / self._machine.flops, read / self._machine.bytes_per_second)
+        """`context` is the mean over the rows, and `cached` the distinct tokens that they read.
+
+        Each scored row stands for one sequence.
+        """
+        flops = rows * (self._row_flops + sum(op.attention_flops(context) for op in self._caching))
+        flops += scored * self._head_flops
+        read = self.weight_bytes
+        for cache in (op.cache for op in self._caching):
+            tokens = cached if cache.reach is None else min(cached, scored * cache.reach)
+            values = tokens * cache.row_values + scored * cache.header_values
+            read += values * (RECURRENT_VALUE_BYTES if cache.is_recurrent else 2)
+        rate = self._machine.flops * PRODUCTS_PER_LANE[product_dtype("auto")]
+        return max(flops / rate, read / self._machine.bytes_per_second)

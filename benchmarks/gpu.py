@@ -1,293 +1,75 @@
-"""Checks and times the `triton` back end on a GPU, on random weights of Qwen2.5-7B's shape.
+"""Checks and times the `triton` back end on a GPU.
 
-    PYTHONPATH=src python -m benchmarks.gpu
-    TRITON_INTERPRET=1 python -m benchmarks.gpu --smoke    # tiny, on the CPU: tests this script
+    PYTHONPATH=src python -m benchmarks.gpu                  # every part
+    PYTHONPATH=src python -m benchmarks.gpu repeats gpt-oss-20b
+    python -m benchmarks.gpu --serve MODEL --peer http://HOST:PORT
+    TRITON_INTERPRET=1 python -m benchmarks.gpu --smoke      # tiny, on the CPU: tests this script
 
-It needs PyTorch, Triton and transformers, 24 GB on the GPU and 16 GB in the temporary folder, and
-neither a network nor the C++ kernels. It exits with 1 if a check fails. A missed aim does not.
+The parts need PyTorch, Triton, transformers and msgspec, 24 GB on the GPU and 16 GB in the
+temporary folder, and neither a network nor the C++ kernels. Each line of results is saved as it
+comes. It exits with 1 if a check fails. A missed aim does not.
 """
 
 import argparse
-import json
-import random
 import sys
-import tempfile
 import time
-from dataclasses import dataclass, replace
+import traceback
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 import triton
 
-from benchmarks.gpu_support import (
-    Engine,
-    Replies,
-    best_seconds,
-    clock,
-    random_model,
-    store_as_fp8,
-)
-from stanchion.models import build_model
-from stanchion.ops.census import Census
-from stanchion.types.config import Speculation, WorkerConfig
-from stanchion.types.request import Request
-from stanchion.types.step import GREEDY, Sampler
+from benchmarks import gpu_attention, gpu_kernels, gpu_model, gpu_worker
+from benchmarks.gpu_shapes import SHAPES
+from benchmarks.gpu_support import Results
 
-AIM = 0.8
-
-
-def shape(
-    layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int
-) -> dict[str, Any]:
-    return {
-        "num_hidden_layers": layers,
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "vocab_size": vocabulary,
-    }
-
-
-def deepseek(hidden: int, heads: int, latent: int, head: int, rotated: int) -> dict[str, Any]:
-    return (
-        shape(1, hidden, hidden, heads, heads, 512)
-        | {"kv_lora_rank": latent, "q_lora_rank": None, "qk_rope_head_dim": rotated}
-        | {"qk_nope_head_dim": head, "v_head_dim": head, "first_k_dense_replace": 0}
-        | {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": hidden}
-        | {"n_group": 2, "topk_group": 1, "initializer_range": hidden**-0.5}
-    )
-
-
-@dataclass(frozen=True)
-class Sizes:
-    device: str
-    dtype: str
-    qwen: dict[str, Any]
-    deepseek: dict[str, Any]
-    long_prompt: int
-    prompt: int
-    reply: int
-    batches: tuple[int, ...]
-    matmul: int
-    copied_bytes: int
-
-
-FULL = Sizes(
-    device="cuda",
-    dtype="bfloat16",
-    qwen=shape(28, 3584, 18944, 28, 4, 152064),
-    deepseek=deepseek(512, 16, 512, 128, 64),
-    long_prompt=2048,
-    prompt=256,
-    reply=128,
-    batches=(1, 16, 64),
-    matmul=8192,
-    copied_bytes=1 << 31,
-)
-SMOKE = Sizes(
-    "cpu",
-    "float16",
-    shape(1, 32, 48, 2, 1, 64),
-    deepseek(32, 2, 16, 8, 4),
-    12,
-    4,
-    3,
-    (1, 2),
-    64,
-    1024,
-)
-
-
-class Benchmark:
-    def __init__(self, sizes: Sizes, folder: Path) -> None:
-        self.sizes, self.folder, self.failures = sizes, folder, 0
-        self.dtype, self.vocab_size = getattr(torch, sizes.dtype), sizes.qwen["vocab_size"]
-        # The caches are sized here, so the share has only to pass the check of free memory.
-        self.worker = WorkerConfig(
-            str(folder / "qwen"), sizes.dtype, None, None, "triton", sizes.device, memory_share=0.5
-        )
-        self.scored = self.tokens(sizes.long_prompt // 3)
-        self.prompts = [self.tokens(sizes.prompt, seed) for seed in range(sizes.batches[-1])]
-
-    def tokens(self, count: int, seed: int = 0) -> list[int]:
-        return random.Random(seed).choices(range(self.vocab_size), k=count)
-
-    def check(self, passed: bool, text: str) -> None:
-        self.failures += not passed
-        print(f"{'ok    ' if passed else 'FAILED'} {text}", flush=True)
-
-    def report(self, text: str) -> None:
-        print(f"       {text}", flush=True)
-
-    def run(self) -> None:
-        self.measure_device()
-        self.run_transformers()
-        engine = self.start(self.worker)
-        self.check_scores(engine)
-        together = self.check_bits(engine)
-        self.time_decode(engine)
-        self.time_prefill(engine)
-        self.time_throughput(engine)
-        del engine
-        if self.sizes.device == "cuda":  # nothing else has graphs
-            eager, _ = self.start(replace(self.worker, graph_sizes=())).run(self.mixed_requests())
-            self.check(eager == together, "graphs give the bits of eager launches")
-        for format in ("int4", "fp8"):
-            self.check_experts(format)
-
-    def start(self, worker: WorkerConfig) -> Engine:
-        sizes, start = self.sizes, time.perf_counter()
-        tokens = sizes.batches[-1] * (sizes.prompt + sizes.reply + 16) + 4 * sizes.long_prompt
-        engine = Engine(worker, self.vocab_size, tokens, sizes.long_prompt + sizes.reply)
-        seconds = time.perf_counter() - start
-        self.report(f"started and self-checked in {seconds:.0f} s on {engine.device.description}")
-        return engine
-
-    def measure_device(self) -> None:
-        size, device = self.sizes.matmul, self.sizes.device
-        source, target = torch.zeros(2, self.sizes.copied_bytes, dtype=torch.uint8, device=device)
-        self.bandwidth = 2 * len(source) / best_seconds(lambda: target.copy_(source))
-        a, b = torch.randn(2, size, size, dtype=self.dtype, device=device)
-        self.matmul_rate = 2 * size**3 / best_seconds(lambda: a @ b.T)
-        self.report(f"a copy reads and writes {self.bandwidth / 1e9:.4g} GB/s")
-        self.report(f"PyTorch multiplies {size}-square matrices at {self.matmul_rate:.3g} FLOP/s")
-
-    @torch.no_grad()
-    def run_transformers(self) -> None:
-        """Leaves the checkpoint, its scores in 16 and in 32 bits, and the time of `generate`."""
-        sizes = self.sizes
-        model = random_model("qwen2", sizes.qwen, sizes.device, self.dtype)
-        model.save_pretrained(self.worker.folder)
-        ids, prompts = (torch.tensor(x, device=sizes.device) for x in ([self.scored], self.prompts))
-
-        def generate(count: int) -> float:
-            start, mask = clock(), torch.ones_like(prompts)
-            lengths = {"min_new_tokens": count, "max_new_tokens": count}
-            model.generate(prompts, attention_mask=mask, do_sample=False, pad_token_id=0, **lengths)
-            return clock() - start
-
-        def scores() -> torch.Tensor:
-            logprobs = model(ids, use_cache=False).logits[0, :-1].float().log_softmax(-1)
-            return logprobs.gather(1, ids[0, 1:, None])[:, 0].cpu()
-
-        def widen(module: torch.nn.Module, *_: object) -> None:
-            module.float()
-
-        def narrow(module: torch.nn.Module, *_: object) -> None:
-            module.to(self.dtype)
-
-        generate(2)
-        self.generate_seconds, self.their_scores = generate(sizes.reply), scores()
-        # One module at a time is in float32, since the whole model may not fit.
-        for module in model.modules():
-            if list(module.parameters(recurse=False)):
-                module.register_forward_pre_hook(widen)
-                module.register_forward_hook(narrow)
-        self.exact_scores = scores()
-
-    def check_scores(self, engine: Engine) -> None:
-        ours, theirs = (
-            (scores - self.exact_scores).abs().mean().item()
-            for scores in (engine.scores(self.scored), self.their_scores)
-        )
-        text = f"logprobs are {ours:.2g} from float32 on average; transformers' are {theirs:.2g}"
-        self.check(ours <= 1.5 * theirs + 1e-4, text)
-
-    def mixed_requests(self) -> list[Request]:
-        long, reply = self.sizes.long_prompt, max(3, self.sizes.reply // 8)
-        warm = Sampler(seed=1, temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1)
-        return [
-            Request(self.tokens(length), sampler, reply, top_logprobs=2)
-            for length in (long, long // 2 - 1, long // 4 + 1, 1)
-            for sampler in (GREEDY, warm)
-        ]
-
-    def check_bits(self, engine: Engine) -> Replies:
-        requests = self.mixed_requests()
-        alone = tuple(engine.run([request], runs_ahead=False)[0][0] for request in requests)
-        together, _ = engine.run(requests)
-        self.check(together == alone, "a batch, with steps overlapped, gives the bits of solo runs")
-        settings = {"step_tokens": self.sizes.long_prompt // 7 + 2, "prefix_caching": True}
-        chunked, _ = engine.run(requests, speculation=Speculation(3, 1, 2), **settings)
-        self.check(chunked == alone, "so do small chunks, with the prefix cache and speculation on")
-        return together
-
-    def census(self) -> Census:
-        config = json.loads((Path(self.worker.folder) / "config.json").read_text())
-        return Census(build_model(config))
-
-    def time_decode(self, engine: Engine) -> None:
-        sizes, device = self.sizes, engine.device
-        table = self.vocab_size * sizes.qwen["hidden_size"] * self.dtype.itemsize  # is not read
-        for batch in sizes.batches:
-            _, times = engine.run([Request(p, GREEDY, sizes.reply) for p in self.prompts[:batch]])
-            # From when the last prompt is done until the first reply is, every step is full.
-            full = [moment for moment in times[0] if moment >= times[-1][0]]
-            full = full if len(full) > 1 else times[0]
-            seconds = (full[-1] - full[0]) / (len(full) - 1)
-            cached = batch * (sizes.prompt + sizes.reply / 2) * device.cache_bytes_per_token
-            share = (device.weight_bytes - table + cached) / seconds / self.bandwidth
-            self.report(
-                f"decode of {batch}: {1000 * seconds:.2f} ms a step, {batch / seconds:.0f} "
-                f"tokens/s, {share:.0%} of the bandwidth (aim: {AIM:.0%})"
-            )
-
-    def time_prefill(self, engine: Engine) -> None:
-        length, census = self.sizes.long_prompt, self.census()
-        requests = [Request(self.tokens(length, seed), GREEDY, 1) for seed in range(3)]
-        seconds = best_seconds(lambda: engine.run(requests), repeats=2) / len(requests)
-        flops = length * (census.flops_per_token + length / 2 * census.flops_per_key)
-        self.report(
-            f"prefill of {length}: {length / seconds:.0f} tokens/s, "
-            f"{flops / seconds / self.matmul_rate:.0%} of PyTorch's matmul rate (aim: {AIM:.0%})"
-        )
-
-    def time_throughput(self, engine: Engine) -> None:
-        sizes, start = self.sizes, clock()
-        engine.run([Request(prompt, GREEDY, sizes.reply) for prompt in self.prompts])
-        tokens, seconds = len(self.prompts) * sizes.reply, clock() - start
-        self.report(
-            f"{len(self.prompts)} requests of {sizes.prompt} in and {sizes.reply} out: "
-            f"{tokens / seconds:.0f} tokens/s; transformers' generate gives "
-            f"{tokens / self.generate_seconds:.0f}"
-        )
-
-    def check_experts(self, format: str) -> None:
-        """The kernels that Qwen leaves out, against the `torch` back end."""
-        folder, length = self.folder / format, min(64, self.sizes.long_prompt)
-        model = random_model("deepseek_v3", self.sizes.deepseek, "cpu", torch.float16)
-        model.save_pretrained(folder)
-        if format == "fp8":
-            store_as_fp8(folder)
-        worker = replace(self.worker, folder=str(folder), dtype="float16", quantization=format)
-        ids = [token % 512 for token in self.tokens(length)]
-        ours, plain = (
-            Engine(replace(worker, backend=backend), 512, 128, length).scores(ids)
-            for backend in ("triton", "torch")
-        )
-        gap = (ours - plain).abs().median().item()  # rounding may swap a few rows' experts
-        self.check(gap < 0.01, f"latent attention and {format} experts are {gap:.2g} from PyTorch")
+PARTS = {
+    "repeats": gpu_kernels.repeat_matmuls,
+    "draws": gpu_kernels.compare_draws,
+    "attention": gpu_attention.run,
+    "model": gpu_model.run,
+    "worker": gpu_worker.run,
+    **{name: partial(gpu_kernels.check_shape, shape) for name, shape in SHAPES.items()},
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--smoke", action="store_true", help="a tiny model, in the interpreter")
-    sizes = SMOKE if parser.parse_args().smoke else FULL
-    if sizes is FULL and not torch.cuda.is_available():
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("--results", type=Path, default="gpu-results.txt", help="to append to")
+    parser.add_argument("--smoke", action="store_true", help="tiny sizes, in the interpreter")
+    parser.add_argument("--serve", metavar="MODEL", help="time a real model, in place of the parts")
+    parser.add_argument("--peer", metavar="URL", help="another server of that model, to race")
+    parser.add_argument("--flags", default="", help="for stanchion serve, as in --flags='-tp 2'")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part named {', '.join(sorted(unknown))}")
+    if not options.smoke and not torch.cuda.is_available():
         sys.exit(f"PyTorch {torch.__version__} sees no GPU")
-    if sizes is SMOKE and not triton.knobs.runtime.interpret:
+    if options.smoke and not triton.knobs.runtime.interpret:
         sys.exit("--smoke needs TRITON_INTERPRET=1")
+    parts = {name: PARTS[name] for name in options.parts or PARTS}
+    if options.serve:
+        from benchmarks import gpu_race  # which needs all of Stanchion installed
+
+        parts = {options.serve: partial(gpu_race.run, options.serve, options.flags, options.peer)}
+
     transformers.logging.disable_progress_bar()
-    print(", ".join(f"{m.__name__} {m.__version__}" for m in (torch, triton, transformers)))
-    start = time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        benchmark = Benchmark(sizes, Path(folder))
-        benchmark.run()
-    print(f"{benchmark.failures} checks failed, in {time.perf_counter() - start:.0f} s")
-    sys.exit(benchmark.failures > 0)
+    results = Results(options.results)
+    versions = ", ".join(f"{m.__name__} {m.__version__}" for m in (torch, triton, transformers))
+    results.write(f"{'The CPU' if options.smoke else torch.cuda.get_device_name()}, {versions}")
+    for name, part in parts.items():
+        results.write(name)
+        start = time.perf_counter()
+        try:
+            part(results, options.smoke)
+        except Exception:
+            results.check(False, traceback.format_exc())
+        results.report(f"took {time.perf_counter() - start:.0f} s")
+    results.write(f"{results.failures} checks failed")
+    sys.exit(results.failures > 0)
 
 
 if __name__ == "__main__":

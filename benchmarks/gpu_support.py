@@ -1,7 +1,6 @@
 """Random checkpoints, and a driver for the real scheduler and runner, for benchmarks/gpu.py."""
 
 import gc
-import json
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,15 +10,14 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
+from stanchion.core.config import SchedulerConfig
 from stanchion.core.scheduler import Scheduler
-from stanchion.types.config import CacheShape, SchedulerConfig, WorkerConfig
+from stanchion.types.cache import CacheShape
 from stanchion.types.request import Request
 from stanchion.types.step import GREEDY, Drawn, Step
+from stanchion.types.worker import Device, WorkerConfig
 from stanchion.worker.runner import Runner
-
-PAGE_SIZE = 16
 
 Replies = tuple[list[Drawn], ...]
 Times = tuple[list[float], ...]
@@ -32,19 +30,44 @@ def random_model(kind: str, shape: dict[str, Any], device: str, dtype: torch.dty
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def store_as_fp8(folder: Path) -> None:
-    """Rewrites a small checkpoint in DeepSeek's layout."""
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        weight = tensors[name].float()
-        scale, blocks = weight.abs().max().item() / 440, [-(-n // 128) for n in weight.shape]
-        tensors[name] = (weight / scale).to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale_inv"] = torch.full(blocks, scale)
-    save_file(tensors, path)
-    layout = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": layout}
-    (folder / "config.json").write_text(json.dumps(config))
+class Results:
+    """Prints lines, and saves each at once, since a fault on a GPU can end the process."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.failures = path, 0
+
+    def write(self, line: str) -> None:
+        print(line, flush=True)
+        with self._path.open("a") as file:
+            print(line, file=file)
+
+    def check(self, passed: bool, text: str) -> None:
+        self.failures += not passed
+        self.write(f"{'ok    ' if passed else 'FAILED'} {text}")
+
+    def report(self, text: str) -> None:
+        self.write(f"       {text}")
+
+
+def release_memory() -> None:
+    """An earlier engine or model must leave the device before another measures it."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def plan_steps(device: Device, vocab_size: int, tokens: int, max_length: int) -> SchedulerConfig:
+    groups = device.cache_groups
+    return SchedulerConfig(
+        cache=CacheShape(groups, tuple(group.pages_for(tokens) for group in groups), max_length),
+        vocab_size=vocab_size,
+        max_sequences=256,
+        step_tokens=device.step_tokens,
+        balance_rows=device.balance_rows,
+        steps_in_flight=2,
+        runs_ahead=True,
+        recalls=True,
+        prefix_caching=False,
+    )
 
 
 def clock() -> float:
@@ -69,22 +92,11 @@ class Engine:
     def __init__(
         self, config: WorkerConfig, vocab_size: int, cache_tokens: int, max_length: int
     ) -> None:
-        gc.collect()  # an earlier engine or model must leave the device first
-        torch.cuda.empty_cache()
+        release_memory()
         self.runner = Runner(config)
         self.device = self.runner.load()
-        cache = CacheShape(-(-cache_tokens // PAGE_SIZE), PAGE_SIZE, max_length)
-        self.runner.allocate(cache)
-        self.config = SchedulerConfig(
-            cache=cache,
-            vocab_size=vocab_size,
-            max_sequences=256,
-            step_tokens=self.device.step_tokens,
-            balance_rows=self.device.balance_rows,
-            steps_in_flight=2,
-            runs_ahead=True,
-            prefix_caching=False,
-        )
+        self.config = plan_steps(self.device, vocab_size, cache_tokens, max_length)
+        self.runner.allocate(self.config.cache)
 
     def run(self, requests: list[Request], **settings: Any) -> tuple[Replies, Times]:
         """Each request's Drawn, and the time at which each of those came back."""

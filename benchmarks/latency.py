@@ -1,27 +1,39 @@
 """Start-up, idle cost, recovery, and the pauses that load causes.
 
-python -m benchmarks.latency [start idle restart pause health step queue freeze]
+python -m benchmarks.latency [start idle restart pause greedy step queue freeze]
+python -m benchmarks.latency greedy 'wide prompts'    # one case of benchmarks/greedy.py
 """
 
+import gc
 import itertools
-import json
 import random
 import statistics
 import sys
+import threading
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
+from benchmarks.greedy import CASES, CHAT, EMBED, Greed, chat_of_images, greedy_client
 from benchmarks.models import REAL, folder_of
+from benchmarks.serving import Server, serve
 from benchmarks.workloads import TOKENS
+from stanchion.core.config import SchedulerConfig
 from stanchion.core.scheduler import Scheduler
-from stanchion.types.config import CacheShape, SchedulerConfig
+from stanchion.types.cache import CacheGroup, CacheShape
 from stanchion.types.request import Request
 from stanchion.types.step import GREEDY, Drawn
-from tests.support.server import Server, serve
 
 MODEL = REAL["135M"]
+GREEDY_FLAGS = ("--threads", 1, "--kv-cache-memory-bytes", "1G")
+LEAVING_SECONDS = 0.5
+GREEDY_ROW = "a small request {:.2f} s, /health {:.2f} s, the server's process {:.0f} MB"
 
 
 def start() -> str:
@@ -81,27 +93,60 @@ def pause() -> str:
     return f"a stream's pause beside a 4,096-token prompt: at most {gap:.2f} s"
 
 
-def health() -> str:
-    heavy = [
-        ("/v1/completions", {"prompt": [1] * 8_000_000}),
-        (
-            "/v1/completions",
-            {"prompt": "a", "logit_bias": dict.fromkeys(map(str, range(10**6)), 1)},
-        ),
-        ("/v1/completions", {"prompt": "a", "user": [[0]] * 490_000}),
-        ("/v1/completions", {"prompt": ["a b c"] * 2048, "n": 2, "stream": True, "max_tokens": 1}),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a" * 900}] * 16_000}),
-        ("/tokenize", {"prompt": "word " * 400_000}),
-    ]
-    bodies = [(path, json.dumps(body, separators=(",", ":"))) for path, body in heavy * 2]
-    with serve(folder_of("tiny-dual-chunk")) as server, ThreadPoolExecutor(len(bodies)) as pool:
-        sent = [pool.submit(server.http.post, path, content=body) for path, body in bodies]
-        waits = []
-        while not all(reply.done() for reply in sent):
-            waits.append(server.http.get("/health").elapsed.total_seconds())
-            time.sleep(0.02)
-        assert all(reply.result().status_code != 500 for reply in sent)
-    return f"/health beside {len(bodies)} of the heaviest bodies: at most {max(waits):.2f} s"
+def greedy() -> str:
+    """Each case has a new server, so that the peak of memory is its own."""
+    rows = {}
+    for name in [name for name in CASES if name in sys.argv] or CASES:
+        with server_for(CASES[name]) as server:
+            rows[name] = *waits_beside(server, CASES[name]), server.peak_bytes() / 1e6
+        print(f"RESULT {name}:", GREEDY_ROW.format(*rows[name]), flush=True)
+    worst = map(max, zip(*rows.values(), strict=True))
+    return f"beside the worst of {len(rows)} greedy clients: {GREEDY_ROW.format(*worst)}"
+
+
+@contextmanager
+def server_for(greed: Greed) -> Iterator[Server]:
+    runner = "pooling" if greed.path == EMBED else "auto"
+    with TemporaryDirectory() as scratch:
+        if greed.shows_images:
+            from tests.support.vision import make_vision_checkpoint  # transformers loads slowly
+
+            model = make_vision_checkpoint("idefics3", Path(scratch))
+        else:
+            model = folder_of("tiny-dual-chunk")
+        with serve(model, *GREEDY_FLAGS, "--runner", runner) as server:
+            yield server
+
+
+def waits_beside(server: Server, greed: Greed) -> list[float]:
+    """The longest of a small request and of /health, from its arrival until after it has left."""
+    if greed.path == EMBED:
+        small = partial(server.ok, EMBED, input="The ferry")
+    elif greed.shows_images:
+        small = partial(server.ok, CHAT, **chat_of_images(1, 64))
+    else:
+        small = partial(server.complete, max_tokens=2)
+    small()
+    gc.freeze()  # or thousands of sockets would set off a long collection in this process
+    asks, done = (small, lambda: server.http.get("/health").raise_for_status()), threading.Event()
+    with ThreadPoolExecutor(len(asks)) as pool:
+        try:
+            with greedy_client(server, greed):
+                waits = [pool.submit(longest_wait, ask, done) for ask in asks]
+                time.sleep(greed.seconds)
+            time.sleep(LEAVING_SECONDS)
+        finally:
+            done.set()
+    return [wait.result() for wait in waits]
+
+
+def longest_wait(ask: Callable[[], object], done: threading.Event) -> float:
+    longest = 0.0
+    while not done.wait(0.02):
+        began = time.perf_counter()
+        ask()
+        longest = max(longest, time.perf_counter() - began)
+    return longest
 
 
 def step() -> str:
@@ -118,7 +163,7 @@ def queue() -> str:
     micros = []
     for waiting in (100, 1000, 10_000):
         config = SchedulerConfig(
-            cache=CacheShape(8 * waiting, 16, 8192 if waiting > 100 else 4096),
+            cache=CacheShape((CacheGroup(16, 1),), (8 * waiting,), 8192 if waiting > 100 else 4096),
             vocab_size=49152,
             max_sequences=16,
             step_tokens=256,
@@ -144,8 +189,8 @@ def queue() -> str:
     return f"scheduling a step with 100, 1,000 and 10,000 waiting: {listed} microseconds"
 
 
-MEASURES = {f.__name__: f for f in (start, idle, restart, pause, health, step, queue, freeze)}
+MEASURES = {f.__name__: f for f in (start, idle, restart, pause, greedy, step, queue, freeze)}
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or MEASURES:
+    for name in [name for name in sys.argv[1:] if name not in CASES] or MEASURES:
         print("RESULT", MEASURES[name](), flush=True)

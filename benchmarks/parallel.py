@@ -15,7 +15,6 @@ from typing import Any
 from stanchion import LLM, SamplingParams
 
 SPLITS: dict[str, dict[str, Any]] = {
-    "one worker": {},
     "two stages": {"pipeline_parallel_size": 2},
     "two tensor ranks": {"tensor_parallel_size": 2},
 }
@@ -38,21 +37,17 @@ def run(llm: LLM, requests: int, seed: int) -> tuple[float, list[list[int]]]:
     return rate, [list(output.outputs[0].token_ids) for output in outputs]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--requests", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    rates: dict[str, list[float]] = {name: [] for name in SPLITS}
+def compare(model: str, splits: dict[str, dict[str, Any]], requests: int, rounds: int) -> None:
+    splits = {"one worker": {}, **splits}
+    rates: dict[str, list[float]] = {name: [] for name in splits}
     with ExitStack() as cleanup:
         engines = {
-            name: cleanup.enter_context(LLM(options.model, **SETTINGS, **split))
-            for name, split in SPLITS.items()
+            name: cleanup.enter_context(LLM(model, **SETTINGS, **split))
+            for name, split in splits.items()
         }
         # The splits take turns, so that a change in the machine's speed falls on them alike.
-        for seed in range(options.rounds):
-            results = {name: run(llm, options.requests, seed) for name, llm in engines.items()}
+        for seed in range(rounds):
+            results = {name: run(llm, requests, seed) for name, llm in engines.items()}
             for name, (rate, tokens) in results.items():
                 assert tokens == results["one worker"][1], f"{name} gave other tokens"
                 rates[name].append(rate)
@@ -62,6 +57,15 @@ def main() -> None:
             f"{name:18}{statistics.median(own):6.0f} tokens/s  {statistics.median(ratios):.2f} "
             f"times one worker ({min(ratios):.2f} to {max(ratios):.2f})"
         )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--requests", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    compare(options.model, SPLITS, options.requests, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Perplexity of SmolLM2-135M-Instruct, on the prose of Python's language reference.
 
 python -m benchmarks.perplexity formats --peer LLAMA_CPP/build/bin
+python -m benchmarks.perplexity cache
+python -m benchmarks.perplexity products
 python -m benchmarks.perplexity dual-chunk
 """
 
@@ -46,15 +48,31 @@ def perplexity(scores: list[float]) -> float:
     return math.exp(-sum(scores) / len(scores))
 
 
-def compare_formats(peer: Path) -> None:
+def windowed_perplexity(ids: list[int], **options: str | None) -> float:
     """As llama-perplexity scores: the second half of each window."""
-    (text, ids), folder = text_and_tokens(), folder_of("135M")
     windows = [ids[i * WINDOW : (i + 1) * WINDOW] for i in range(WINDOWS)]
+    with LLM(folder_of("135M"), **options) as llm:
+        return perplexity([s for w in windows for s in logprobs(llm, w)[WINDOW // 2 :]])
+
+
+def compare_caches() -> None:
+    ids = text_and_tokens()[1]
+    for kind in ("auto", "fp8"):
+        print(f"{kind}: {windowed_perplexity(ids, kv_cache_dtype=kind):.4f}", flush=True)
+
+
+def compare_products() -> None:
+    ids = text_and_tokens()[1]
+    for kind in ("float32", "int16"):
+        print(f"{kind}: {windowed_perplexity(ids, product_dtype=kind):.4f}", flush=True)
+
+
+def compare_formats(peer: Path) -> None:
+    (text, ids), folder = text_and_tokens(), folder_of("135M")
     with tempfile.NamedTemporaryFile("w") as file:
         print(text, file=file, flush=True)
         for format, name in PEER_FORMATS.items():
-            with LLM(folder, quantization=None if format == "16-bit" else format) as llm:
-                ours = perplexity([s for w in windows for s in logprobs(llm, w)[WINDOW // 2 :]])
+            ours = windowed_perplexity(ids, quantization=None if format == "16-bit" else format)
             flags = f"-f {file.name} -c {WINDOW} --chunks {WINDOWS} --no-escape".split()
             command = [peer / "llama-perplexity", "-m", gguf_file(peer, folder, "135M", format)]
             log = subprocess.run([*command, *flags], capture_output=True, text=True, check=True)
@@ -78,11 +96,15 @@ def compare_attention() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("comparison", choices=["formats", "dual-chunk"])
+    parser.add_argument("comparison", choices=["formats", "cache", "products", "dual-chunk"])
     parser.add_argument("--peer", type=Path, help="the folder with llama-perplexity")
     given = parser.parse_args()
     if given.comparison == "dual-chunk":
         compare_attention()
+    elif given.comparison == "cache":
+        compare_caches()
+    elif given.comparison == "products":
+        compare_products()
     elif given.peer is None:
         parser.error("comparing formats needs --peer")
     else:

@@ -10,7 +10,6 @@ from typing import Any
 
 from matplotlib import pyplot
 
-from benchmarks.peer import PEER_FORMATS
 from benchmarks.workloads import WORKLOADS
 
 Results = dict[tuple[str, str], dict[str, dict[str, Any]]]  # by model and format, then workload
@@ -33,24 +32,26 @@ def cell(row: dict[str, Any] | None) -> str:
 
 
 def table(results: Results) -> str:
-    lines = [["Model", "Against", *WORKLOADS], ["---"] * (2 + len(WORKLOADS))]
+    lines = [["Model", *WORKLOADS], ["---"] * (1 + len(WORKLOADS))]
     for (model, format), rows in results.items():
         cells = [cell(rows.get(name)) for name in WORKLOADS]
-        lines.append([f"{model}, {format}", PEER_FORMATS[format], *cells])
+        lines.append([f"{model}, {format}", *cells])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def chart(results: Results, path: Path) -> None:
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(8, 3.4), layout="constrained")
-    for place, (format, peer) in enumerate(PEER_FORMATS.items(), -1):
+    formats = [format for model, format in results if model == "135M"]
+    width = 0.84 / len(formats)
+    for place, format in enumerate(formats):
         ratios = [results["135M", format][name]["ratio"] for name in WORKLOADS]
-        places = [index + place * 0.28 for index in range(len(ratios))]
-        bars = axes.bar(places, ratios, 0.26, label=f"{format} against {peer}")
+        places = [index + (place + 0.5) * width - 0.42 for index in range(len(ratios))]
+        bars = axes.bar(places, ratios, 0.93 * width, label=format)
         axes.bar_label(bars, fmt="%.1f", fontsize=8)
-    axes.axhline(1, color="black", linewidth=0.8, label="llama.cpp")
+    axes.axhline(1, color="black", linewidth=0.8, label="The best peer")
     axes.set_xticks(range(len(WORKLOADS)), list(WORKLOADS))
-    axes.set(ylabel="Times llama.cpp's tokens a second", title="SmolLM2-135M-Instruct")
+    axes.set(ylabel="Times the best peer's tokens a second", title="SmolLM2-135M-Instruct")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
     figure.savefig(

@@ -1,4 +1,4 @@
-"""Good requests among bad ones, disconnects and worker kills. None may be lost or changed.
+"""Good requests among bad ones, a greedy client, disconnects and worker kills. None may change.
 
 python -m benchmarks.soak [--minutes 10] [--model MODEL]
 """
@@ -6,6 +6,7 @@ python -m benchmarks.soak [--minutes 10] [--model MODEL]
 import argparse
 import random
 import statistics
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from contextlib import closing, suppress
 
 import psutil
 
+from benchmarks.greedy import CASES, CHAT, COMPLETE, SCORED, Greed, greedy_client
 from benchmarks.models import REAL
-from tests.support.server import NGRAM, Server, serve
+from benchmarks.serving import NGRAM, Server, eventually, serve
 
 # A small pool, so that cached pages are evicted all the time.
 FLAGS = (*NGRAM, "--max-model-len", 512, "--num-gpu-blocks-override", 48)
@@ -33,6 +35,15 @@ BAD = [
     {"temperature": float("nan")},
     {"allowed_token_ids": [2], "min_tokens": 3},
 ]
+GREEDY = [
+    Greed(CHAT, lambda: SCORED | {"n": 1024, "max_tokens": 300}),
+    Greed(CHAT, lambda: SCORED | {"n": 8, "max_tokens": 300, "stream": True}, 2, None),
+    Greed(COMPLETE, lambda: {"prompt": "a" * 10**6}, 100, None, 0.5),
+    CASES["many prompts"],
+    CASES["brackets"],
+]
+GREEDY_SECONDS = 3
+LEAVING_SECONDS = 2  # or a measure would count the bodies that the server has yet to drop
 ALLOWED_GROWTH = 1.05
 
 
@@ -40,6 +51,9 @@ class Soak:
     def __init__(self, server: Server, seconds: float) -> None:
         self.server = server
         self.wanted = [server.choice(**request) for request in GOOD]
+        self.greed = threading.Lock()
+        for greed in GREEDY:  # so that the allocator has seen each peak before the first measure
+            self.be_greedy(greed)
         self.deadline = time.monotonic() + seconds
         self.counts: Counter[str] = Counter()
         self.memory: list[tuple[int, int]] = []
@@ -68,23 +82,33 @@ class Soak:
         with closing(self.server.stream(prompt=prompt, max_tokens=400, ignore_eos=True)) as events:
             next(events)
 
+    def greedy(self) -> None:
+        self.be_greedy(GREEDY[self.counts["greedy"] % len(GREEDY)])
+
+    def be_greedy(self, greed: Greed) -> None:
+        with self.greed:
+            with greedy_client(self.server, greed):
+                time.sleep(GREEDY_SECONDS)
+            time.sleep(LEAVING_SECONDS)
+
     def kill(self) -> None:
-        """Measures first, when the worker is at its oldest."""
+        """Measures first, when the worker is at its oldest and the greedy client is away."""
         for worker in self.server.workers():
-            with suppress(psutil.NoSuchProcess):
+            with self.greed, suppress(psutil.NoSuchProcess):
                 self.memory.append((worker.parent().memory_info().rss, worker.memory_info().rss))
                 worker.kill()
 
     def run(self) -> None:
         roles = [(self.good, 0), (self.good, 0), (self.streamed, 0), (self.streamed, 0)]
-        roles += [(self.bad, 0.1), (self.disconnect, 0.3), (self.kill, 20)]
+        roles += [(self.bad, 0.1), (self.disconnect, 0.3), (self.greedy, 0.1), (self.kill, 20)]
         with ThreadPoolExecutor(len(roles)) as pool:
             for role in [pool.submit(self.repeat, *role) for role in roles]:
                 role.result()
         print("RESULT", dict(self.counts))
         for name in ("vllm:num_preemptions", "vllm:spec_decode_num_accepted_tokens"):
             print("RESULT", name, self.server.metric(f"{name}_total"))
-        assert self.server.metric("vllm:kv_cache_usage_perc") == 0
+        for name in ("vllm:kv_cache_usage_perc", "stanchion:request_memory_bytes"):
+            eventually(lambda name=name: self.server.metric(name) == 0)
         third = max(1, len(self.memory) // 3)
         for name, sizes in zip(("server", "worker"), zip(*self.memory, strict=True), strict=True):
             early, late = statistics.median(sizes[:third]), statistics.median(sizes[-third:])

@@ -1,25 +1,26 @@
-"""Random models with real widths, cut to two layers, and one very long context.
+"""Random models with real widths, cut to two layers or one period, and one very long context.
 
-python -m benchmarks.widths [DeepSeek-V2-Lite Qwen2.5-7B-1M long]
+python -m benchmarks.widths [MODEL ... | long] [--rounds 5]
 """
 
+import argparse
 import random
 import re
 import statistics
-import sys
 import time
 from pathlib import Path
 
 from benchmarks.ceiling import Ceiling, Machine
 from benchmarks.models import folder_of
+from benchmarks.serving import Server, serve
 from benchmarks.workloads import TOKENS, Workload
-from stanchion.folder import read_json
+from stanchion.checkpoint.config import read_config
 from stanchion.models import build_model
-from stanchion.ops.census import Census
-from tests.support.server import Server, serve
+from stanchion.ops import costs
 
 DECODE = Workload(requests=1, concurrency=1, prompt=1, output=32)
 PREFILL = Workload(requests=1, concurrency=1, prompt=512, output=1)
+MODELS = ["DeepSeek-V2-Lite", "Qwen2.5-7B-1M", "Qwen3.5-27B", "Gemma-4-26B", "gpt-oss-20b"]
 LONG = 140_000
 
 
@@ -28,24 +29,23 @@ def memory(server: Server, field: str) -> int:
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024
 
 
-def real_widths(name: str) -> str:
+def real_widths(name: str, rounds: int) -> str:
     folder = folder_of(name)
-    model = build_model(read_json(folder / "config.json"))
-    census = Census(model)
+    calls = build_model(read_config(folder)).trace.calls
     with serve(folder, "--max-model-len", 8192) as server:
         peak = memory(server, "VmHWM") / memory(server, "VmRSS")
-        bytes_per_weight = server.metric("stanchion:weight_bytes") / census.parameters()
+        bytes_per_weight = server.metric("stanchion:weight_bytes") / costs.parameters(calls)
         runs = []
-        for seed in range(5):
+        for seed in range(rounds):
             ceiling = Ceiling(folder, Machine.measure(), bytes_per_weight)
             decode, prefill = (w.tokens_per_second(server.url, seed) for w in (DECODE, PREFILL))
             shares = decode / DECODE.best_rate(ceiling), prefill / PREFILL.best_rate(ceiling)
             runs.append((decode, prefill, *shares))
     decode, prefill, read, arithmetic = map(statistics.median, zip(*runs, strict=True))
-    cached = 2 * census.cache_values_per_token // model.layer_count
+    cached = 2 * max(cache.row_values for cache in costs.caches(calls) if cache.reach is None)
     return (
         f"{name}: decode {decode:.1f} tokens/s ({read:.0%} of bandwidth), prefill {prefill:.0f} "
-        f"({arithmetic:.0%} of the float32 rate), {cached} cache bytes a token and layer, "
+        f"({arithmetic:.0%} of the peak rate), {cached} cache bytes a token and full layer, "
         f"load peak {peak:.2f} times the resident size"
     )
 
@@ -66,5 +66,10 @@ def long_context() -> str:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("DeepSeek-V2-Lite", "Qwen2.5-7B-1M", "long"):
-        print("RESULT", long_context() if name == "long" else real_widths(name), flush=True)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*MODELS, "long"], help=", ".join(MODELS))
+    parser.add_argument("--rounds", type=int, default=5)
+    given = parser.parse_args()
+    for name in given.names:
+        result = long_context() if name == "long" else real_widths(name, given.rounds)
+        print("RESULT", result, flush=True)
