@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -48,7 +49,7 @@ def random_draw(rng, size):
 
 
 def test_every_setting_gives_the_native_token_rank_and_logprobs(kernels, monkeypatch):
-    monkeypatch.setattr(sampling, "LARGEST_BLOCK", 128)  # two blocks, the second of them short
+    monkeypatch.setattr(sampling, "RUNS_AT_ONCE", 2)  # two blocks, the second of them short
     rng, size, native = random.Random(0), 203, load_kernels()
     draws = [random_draw(rng, size) for _ in range(100)]
     logits = np.random.default_rng(0).normal(size=(len(draws), size)).astype(np.float32)
@@ -61,15 +62,22 @@ def test_every_setting_gives_the_native_token_rank_and_logprobs(kernels, monkeyp
     assert sum(drawn.rank > 3 for drawn in wanted) > 40
 
 
-@pytest.mark.parametrize("cut, least", [({"top_p": 0.9}, 3), ({"top_k": 50}, 2)])
-def test_a_cut_takes_a_few_passes_over_the_vocabulary(monkeypatch, cut, least):
-    passes, kernels = [], TritonKernels(torch.device("cpu"), torch.float32)
-    for name in ("_measure", "_race"):
-        counted = getattr(sampling, name)
-        monkeypatch.setattr(sampling, name, lambda *x, own=counted: (passes.append(1), own(*x))[1])
-    draws = [make_draw(seed=seed, temperature=1, **cut) for seed in range(10)]
-    draw_rows(kernels, 3 * np.random.default_rng(0).normal(size=(10, 12000)), draws)
-    assert least < len(passes) / len(draws) < least + 0.5
+@pytest.mark.parametrize(
+    "cut, share",
+    [({}, 0.5), ({"top_p": 0.9}, 1), ({"top_k": 20, "top_p": 0.8}, 1), ({"min_p": 0.05}, 0.5)],
+)
+def test_many_programs_read_a_row_and_one_goes_back_to_little_of_it(monkeypatch, cut, share):
+    size, native = 50_000, load_kernels()
+    logits = 3 * np.random.default_rng(0).normal(size=(6, size)).astype(np.float32)
+    draws = [make_draw(seed=seed, temperature=0.8, **cut) for seed in range(len(logits))]
+    blocks, listed_ids = [], sampling._listed_ids
+    monkeypatch.setattr(sampling, "_listed_ids", lambda *x: (blocks.append(1), listed_ids(*x))[1])
+    with mock.patch.object(sampling._survey, "run", wraps=sampling._survey.run) as survey:
+        drawn = draw_rows(TritonKernels(torch.device("cpu"), torch.float32), logits, draws)
+    assert survey.call_args.kwargs["grid"] == (6, 25)
+    assert 0 < len(blocks) < share * 6 * 25
+    wanted = [Drawn(*row) for row in native.draw_tokens(native.Pool(1), logits, draws)]
+    assert [(d.token, d.rank) for d in drawn] == [(d.token, d.rank) for d in wanted]
 
 
 @on_both

@@ -36,7 +36,10 @@ def test_the_gpu_benchmark_runs_to_its_end_at_a_tiny_size(tmp_path):
 
 def test_its_models_start_and_run_at_full_size_and_launch_every_kernel(monkeypatch):
     """On the meta device, so all the host's work is done, and nothing is computed."""
-    launched, move = {"_mark_history", "_penalise", "_pick"}, torch.Tensor.to  # by `draws`
+    launched, move = (
+        {"_mark_history", "_penalise", "_survey", "_pick"},
+        torch.Tensor.to,
+    )  # by `draws`
 
     def stay_on_meta(x, *target, **named):
         return x if target == ("cpu",) else move(x, *target, **named)
