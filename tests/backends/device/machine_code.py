@@ -13,9 +13,10 @@ def describe(kernel):
     usage, ptx = _inspect(kernel, triton.knobs.nvidia.cuobjdump, "-res-usage"), kernel.asm["ptx"]
     spilled = int(re.search(r"STACK:(\d+)", usage)[1])
     tensor_cores = sorted(set(re.findall(r"\b(wgmma|mma|tcgen05)\.(?:mma|sync)", ptx)))
-    loop = []
+    body = ""
     if spilled or tensor_cores:
-        loop = hot_loop(_inspect(kernel, triton.knobs.nvidia.nvdisasm, "--print-code"))
+        body = hot_loop(_inspect(kernel, triton.knobs.nvidia.nvdisasm, "--print-code"))
+    loop = instructions(body)
     buffers = re.findall(r"alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d\d+x(\w+)", kernel.asm["ttgir"])
     # A wgmma keeps one block of floats busy. Bytes reach it through registers.
     free = [int(count) - ("wgmma" in tensor_cores and kind != "i8") for count, kind in buffers]
@@ -27,6 +28,8 @@ def describe(kernel):
         "spilled_bytes": spilled,
         "hot_instructions": len(loop),
         "hot_spills": sum(line.startswith(("LDL", "STL")) for line in loop),
+        "masked_scores": count_masks(body),
+        "always_masked_scores": count_masks(unskippable(body)),
         "hazards": len(hazards(loop)),
         "tensor_cores": tensor_cores,
         "copies_async": "cp.async" in ptx,
@@ -44,10 +47,22 @@ def _inspect(kernel, tool, option):
 
 
 def hot_loop(code):
-    """The instructions of the innermost loop that uses tensor cores, or else all of them."""
+    """The innermost loop that uses tensor cores, or else all the code."""
     loops = re.findall(r"(?=^(\.L_x_\d+):(.*?)BRA[^;]*`\(\1\))", code, re.DOTALL | re.MULTILINE)
-    body = min((body for _, body in loops if "MMA" in body), key=len, default=code)
-    return re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z].*?) ?;", body)
+    return min((body for _, body in loops if "MMA" in body), key=len, default=code)
+
+
+def instructions(code):
+    return re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z].*?) ?;", code)
+
+
+def unskippable(code):
+    """Without whatever a forward branch jumps over."""
+    return re.sub(r"BRA[^;]*`\((\.L_x_\d+)\).*?^\1:", ";", code, flags=re.DOTALL | re.MULTILINE)
+
+
+def count_masks(code):
+    return len(re.findall(r"FSEL[^;]*-INF", code))
 
 
 def hazards(loop):

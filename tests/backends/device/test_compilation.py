@@ -48,6 +48,8 @@ def test_every_kernel_compiles_and_fits_on_hopper_with_no_register_race(is_oldes
     kinds = {kernel["KIND"] for kernel in named("_multiply", compiled)}
     assert kinds == {"float", "int8", "int4", "fp8", "fp4"}
     assert all(kernel["blocks_ahead"] >= 2 for kernel in named("_attend", compiled))
+    for kernel in named("_attend", compiled):  # a block that every row sees whole skips its mask
+        assert kernel["masked_scores"] > kernel["always_masked_scores"] == 0, kernel
     assert any(kernel["converts_fp8"] for kernel in named("_attend", compiled))
     latent = [kernel for kernel in named("_attend", compiled) if kernel["KEY_SIZE"] == 576]
     assert [kernel["tensor_cores"] for kernel in latent] == [["wgmma"]] * 2
