@@ -99,6 +99,15 @@ def test_a_row_whose_mask_finds_no_time_is_dropped_and_run_again():
     assert [(span.start, span.tokens) for span in fourth.spans] == [(1, [7])]
 
 
+def test_masks_that_are_made_together_share_their_time():
+    together = {"clock": (clock := Clock()), "prepare_masks": clock.prepare_masks}
+    scheduler = make(masks_at_once=3, **together)
+    for token in range(1, 8):
+        add(scheduler, [token], constraints=(Dear(clock, 0.03),))
+    assert len(scheduler.schedule()) == 6
+    assert round(clock.now, 6) == 0.06
+
+
 def test_a_mask_that_follows_the_count_alone_is_made_ahead():
     scheduler = make(**AHEAD)
     add(scheduler, [1, 2], max_tokens=9, constraints=(MinTokens(2, [0]),))

@@ -8,7 +8,7 @@ from stanchion.api.config import ServerConfig
 from stanchion.api.service import MATCHER_BYTES, Service
 from stanchion.engine.admission import Options
 from stanchion.engine.launch import launch
-from stanchion.text.grammar.compiler import FollowsGrammar
+from stanchion.text.grammar.masks import FollowsGrammar
 from stanchion.types.config import EngineConfig
 from stanchion.types.sampling import SamplingParams, StructuredOutputsParams
 

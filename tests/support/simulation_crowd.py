@@ -24,6 +24,12 @@ class Clock:
     def __call__(self):
         return self.now
 
+    def prepare_masks(self, asking):
+        """Those made together take as long as the slowest."""
+        constraints = [each for request, _ in asking for each in request.constraints]
+        seconds = [each.seconds for each in constraints if isinstance(each, Dear)]
+        self.now -= sum(seconds) - max(seconds)  # raises if there are none, which must do no harm
+
 
 @dataclass
 class Dear:
@@ -52,7 +58,9 @@ class Crowd:
             max_sequences=rng.choice([4, 24]),
             step_tokens=rng.choice([16, 64]),
             balance_rows=10,
-            clock=Clock(),
+            clock=(clock := Clock()),
+            masks_at_once=rng.choice([1, 4]),
+            prepare_masks=clock.prepare_masks,
             steps_in_flight=rng.choice([1, 2]),
             runs_ahead=rng.random() < 0.5,
             prefix_caching=rng.random() < 0.75,

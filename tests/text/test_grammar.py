@@ -1,4 +1,5 @@
 import random
+from array import array
 
 import pytest
 from hypothesis import given
@@ -9,11 +10,13 @@ from stanchion.core.constraints import BadWords
 from stanchion.text.formats.budget import ThinkingBudget
 from stanchion.text.formats.plan import PLAIN
 from stanchion.text.formats.table import THINK
-from stanchion.text.grammar.compiler import FollowsGrammar, Grammar, GrammarCompiler
+from stanchion.text.grammar.compiler import Grammar, GrammarCompiler
+from stanchion.text.grammar.masks import FollowsGrammar, MaskThreads
 from stanchion.text.grammar.rules import rules_for
 from stanchion.text.tokenizer import Tokenizer
 from stanchion.types.errors import InvalidRequestError
-from stanchion.types.request import ANY_TOKEN
+from stanchion.types.request import ANY_TOKEN, Request
+from stanchion.types.step import GREEDY
 from tests.support.agents import DEAD_END
 from tests.support.tiny import EOS
 
@@ -58,6 +61,35 @@ def test_forced_text_is_spelled_exactly_by_a_tokenizer_that_adds_spaces(sentence
     while (allowed := members(constraint.allowed(tokens))) != [EOS]:
         tokens = [*tokens, allowed[-1]]
     assert tokenizer.spell(tokens) == text.encode()
+
+
+def test_masks_made_on_threads_are_those_made_one_by_one(tiny):
+    tokenizer, chance = Tokenizer(tiny), random.Random(0)
+    # Forced text calls back into Python from those threads.
+    shapes = (
+        {"json_object": True},
+        {"choice": ["The ferry left", "An island"]},
+        {"grammar": DEAD_END},
+    )
+    grammars = [compiled(tokenizer, **shape) for shape in shapes * 2]
+    constraints, twins = ([FollowsGrammar(g, 1 << EOS, False) for g in grammars] for _ in range(2))
+    asking = [(Request([5], GREEDY, 99, constraints=(c,)), array("i", [5])) for c in constraints]
+    threads, dead_ends = MaskThreads(2, tokenizer.size), 0
+    for _ in range(100):
+        threads.prepare(asking)
+        for twin, constraint, (_, tokens) in zip(twins, constraints, asking, strict=True):
+            assert constraint.prepared
+            if chance.random() < 0.1:  # it is asked of another place than was prepared
+                twin.allowed(tokens[1:])
+                del tokens[max(1, len(tokens) - 1) :]
+            allowed = constraint.allowed(tokens[1:])
+            assert allowed == twin.allowed(tokens[1:])
+            dead_ends += not allowed
+            if choices := members(allowed & ~(1 << EOS)):
+                tokens.append(chance.choice(choices))
+            else:
+                del tokens[1:]
+    assert dead_ends
 
 
 def test_a_draft_that_meets_a_dead_end_does_no_harm(tiny):

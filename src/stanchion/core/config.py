@@ -1,9 +1,11 @@
 """The scheduler's settings, as they are derived at start-up."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from stanchion.types.cache import CacheShape
+from stanchion.types.request import Request
 from stanchion.types.speculation import Speculation
 
 SHALLOW = 2048  # tokens of context, within which a row counts as one
@@ -51,6 +53,9 @@ class SchedulerConfig:
     checkpoint_margin: int = 16
     mask_seconds: float = 0.05  # that a step may spend on constraints, by `clock`
     clock: Callable[[], float] = lambda: 0.0  # handed in, so that a simulation can keep its own
+    masks_at_once: int = 1
+    # Told of so many requests and their tokens, just before their constraints are asked in turn.
+    prepare_masks: Callable[[list[tuple[Request, "array[int]"]]], None] = lambda asking: None
     adapter_slots: int = 1
     picture_tokens: int = 8192  # of encoded pictures that the worker keeps
     offloads: bool = False  # the worker keeps copies of pages, in host memory or on disk

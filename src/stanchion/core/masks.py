@@ -6,6 +6,7 @@ come stays out of the step, or has its row repeated if that ran ahead, and delay
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from operator import attrgetter
 
 from stanchion.core.config import SchedulerConfig
@@ -16,6 +17,7 @@ from stanchion.core.sequence import Sequence
 class MaskTurns:
     def __init__(self, config: SchedulerConfig) -> None:
         self._clock, self._seconds = config.clock, config.mask_seconds
+        self._at_once, self._prepare = config.masks_at_once, config.prepare_masks
         self._deadline = 0.0
         self._is_first = True
         self._turns = itertools.count(1)
@@ -28,15 +30,19 @@ class MaskTurns:
         self._deadline, self._is_first = self._clock() + self._seconds, True
 
     def take(self, wanting: Iterable[Sequence]) -> Iterator[Sequence]:
-        """Those whose masks to make now, for as long as there is time. A step's first always is."""
+        """Those whose masks to make now, while there is time. A step's first always are."""
         line = sorted(wanting, key=attrgetter("flow.last_mask", "last_mask"))
         if not line:
             return
         line = sorted(interleave(line, attrgetter("flow")), key=attrgetter("flow.client.last_mask"))
         line = sorted(interleave(line, attrgetter("flow.client")), key=by_priority)
-        for sequence in line:
+        for first in range(0, len(line), self._at_once):
             if not (self._is_first or self.has_time):
                 return
-            flow, self._is_first = sequence.flow, False
-            sequence.last_mask = flow.last_mask = flow.client.last_mask = next(self._turns)
-            yield sequence
+            together, self._is_first = line[first : first + self._at_once], False
+            with suppress(Exception):  # whoever caused it raises again, alone
+                self._prepare([(sequence.request, sequence.tokens) for sequence in together])
+            for sequence in together:
+                flow = sequence.flow
+                sequence.last_mask = flow.last_mask = flow.client.last_mask = next(self._turns)
+                yield sequence

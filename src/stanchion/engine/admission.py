@@ -13,7 +13,8 @@ from stanchion.text.formats.budget import ThinkingBudget
 from stanchion.text.formats.choice import mark_tokens
 from stanchion.text.formats.plan import PLAIN, ReplyPlan
 from stanchion.text.generation_config import Bans
-from stanchion.text.grammar.compiler import FollowsGrammar, Grammar, GrammarCompiler
+from stanchion.text.grammar.compiler import Grammar, GrammarCompiler
+from stanchion.text.grammar.masks import FollowsGrammar
 from stanchion.text.grammar.rules import rules_for
 from stanchion.types import checks, limits
 from stanchion.types.adapters import Adapter

@@ -3,14 +3,15 @@
 import bisect
 import logging
 import os
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stanchion.backends import host
 from stanchion.core.config import EVEN_COSTS, SHALLOW, RowCosts, SchedulerConfig
 from stanchion.core.recovery import CANARY_PAGES
 from stanchion.ops import costs
 from stanchion.ops.trace import Model
+from stanchion.text.grammar.masks import MaskThreads
 from stanchion.types.cache import CacheGroup, CacheShape, common_stride
 from stanchion.types.config import EngineConfig
 from stanchion.types.errors import StartupError
@@ -27,6 +28,7 @@ CACHED_SEQUENCES = 64  # whose checkpoints are worth room, however few the seats
 # Of the memory. A context that nobody asked for cannot take it from windows and states, or it
 # would leave them room for only one sequence.
 CONCURRENCY_SHARE = 0.25
+MOST_MASK_THREADS = 16
 
 
 def wanted_length(config: EngineConfig, model_length: int) -> int:
@@ -145,6 +147,8 @@ def plan_steps(
 ) -> SchedulerConfig:
     # A token is sampled by the last stage, and the first would need it.
     runs_ahead = device.runs_ahead and config.grid.stages == 1
+    # Half the cores, so that masks made together take about as long as the slowest of them.
+    threads = MaskThreads(min(MOST_MASK_THREADS, host.available_cores() // 2 or 1), vocab_size)
     return SchedulerConfig(
         cache=cache,
         vocab_size=vocab_size,
@@ -157,7 +161,9 @@ def plan_steps(
         recalls=device.runs_ahead,
         prefix_caching=config.enable_prefix_caching,
         offloads=config.stores is not None,
-        clock=time.thread_time,
+        clock=threads.clock,
+        masks_at_once=threads.count,
+        prepare_masks=threads.prepare,
         chunking=config.enable_chunked_prefill,
         chunk_tokens=config.long_prefill_token_threshold or None,
         adapter_slots=config.adapter_slots,

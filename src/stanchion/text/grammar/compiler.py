@@ -1,4 +1,4 @@
-"""Grammars as constraints on the next token, through llguidance."""
+"""Compiles grammars for a tokenizer, through llguidance."""
 
 import json
 import subprocess
@@ -6,14 +6,12 @@ import sys
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from stanchion.text.grammar import trial
 from stanchion.text.grammar.rules import Rules
 from stanchion.text.tokenizer import Tokenizer
-from stanchion.text.trail import Trail
 from stanchion.types.errors import InvalidRequestError
 
 if TYPE_CHECKING:
@@ -122,36 +120,8 @@ class Grammar:
         assert self._start is not None
         return self._start.deep_copy()
 
-
-class FollowsGrammar:
-    """A constraint for one choice. `ends` is the bit set of the tokens that finish a reply."""
-
-    def __init__(self, grammar: Grammar, ends: int, ends_late: bool) -> None:
-        self._grammar, self._ends, self._ends_late = grammar, ends, ends_late
-        self._matcher: LLMatcher | None = None
-        self._trail = Trail()
-
-    def allowed(self, generated: Sequence[int]) -> int:
-        matcher = self._move_to(generated)
-        text = int.from_bytes(matcher.compute_bitmask(), "little") & ~self._ends
-        if matcher.is_error():
-            # Not raised, since only a draft may have come this way.
-            rules, cause = self._grammar.rules, matcher.get_error()
-            self._grammar.dead_end = _refusal(rules, "could not be followed", cause)
-            return 0
-        may_end = matcher.is_accepting() and not (self._ends_late and text)
-        return text | self._ends if may_end else text
-
-    def _move_to(self, generated: Sequence[int]) -> "LLMatcher":
-        """Take back the drafts that were rejected, and take in what is new."""
-        consumed, matcher = len(self._trail.tokens), self._matcher
-        kept = self._trail.follow(generated)
-        # A dead end cannot be rolled back, nor can a few kinds of Lark rule.
-        if matcher is None or not matcher.rollback(consumed - kept):
-            matcher, kept = self._grammar.new_matcher(), 0
-        matcher.consume_tokens(self._trail.tokens[kept:].tolist())
-        self._matcher = matcher
-        return matcher
+    def note_dead_end(self, cause: str) -> None:
+        self.dead_end = _refusal(self.rules, "could not be followed", cause)
 
 
 def _pass_trial(rules: Rules) -> str:
