@@ -160,7 +160,7 @@ struct Int16Tile {
 // the weights' zero and scale come in once for each group.
 template <Format F>
 struct IntegerTile {
-  static constexpr int kRows = kRegisters == 32 ? 6 : 3;
+  static constexpr int kRows = kRegisters == 32 ? 6 : 4;
   static constexpr int kBlock = block_of(F);
 
   static constexpr int abreast(int rows) { return rows == 1 ? kMostAbreast : 1; }
@@ -190,14 +190,25 @@ struct IntegerTile {
     }
   }
 
+  // What is rounded to 127: the largest value or, for Dot<8>, the largest sum of a pair if that is more.
+  static STANCHION_INLINE float peak_of(const float* values) {
+    if (bits_of(F) < 8) return magnitude_of(values, kBlock);
+    alignas(64) float both[2 * kBlock];
+    STANCHION_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      const Vec own = load(values + i);
+      store(both + i, own), store(both + kBlock + i, own + shuffle(own, own, [](int lane) { return lane ^ 1; }));
+    }
+    return magnitude_of(both, 2 * kBlock);
+  }
+
   static STANCHION_INLINE void round_block(const float* x, int count, Block& block) {
     alignas(64) float values[kBlock];
     STANCHION_UNROLL for (int i = 0; i < kBlock; i += kLanes) store(values + i, load_first(x + i, count - i));
-    const float peak = magnitude_of(values, kBlock), inverse = peak > kTiny ? 127 / peak : 0;
+    const float peak = peak_of(values), inverse = peak > kTiny ? 127 / peak : 0;
     Ints total{};
     STANCHION_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
       const Ints levels = Ints(levels_of(load(values + i), inverse) << 24) >> 24;
-      store_as(block.levels + i, __builtin_convertvector(levels, Octets));
+      store_as(block.levels + i, narrow(Words(levels)));
       total += levels;
     }
     block.scale = peak / 127;

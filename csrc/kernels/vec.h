@@ -130,6 +130,16 @@ STANCHION_INLINE Halves to_float16(Vec x) {
 
 #endif
 
+// Each lane's low byte.
+STANCHION_INLINE Octets narrow(Words x) {
+#if defined(STANCHION_AVX2)  // where GCC would move them one by one
+  const __m256i bytes = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  return Octets(_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1))));
+#else
+  return __builtin_convertvector(x, Octets);
+#endif
+}
+
 STANCHION_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
 STANCHION_INLINE Vec load(const Float16* from) { return from_float16(load_as<Halves>(from)); }
 STANCHION_INLINE Vec load(const BFloat16* from) { return Vec(widen(load_as<Halves>(from)) << 16); }
@@ -155,7 +165,7 @@ STANCHION_INLINE void store(Float8* to, Vec x) {
   const Words subnormal = Words(Vec(magnitude) + 0x1p14f) - Words(splat(0x1p14f));
   const Words normal = (magnitude - (120u << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
   const Words bits = (Vec(magnitude) < 0x1p-6f ? subnormal : normal) | (Words(x) >> 24 & 0x80);
-  store_as(to, __builtin_convertvector(x == x ? bits : Words{} + 0x7f, Octets));
+  store_as(to, narrow(x == x ? bits : Words{} + 0x7f));
 }
 
 // Reads at most `count` values; the other lanes get `fill`.
@@ -226,10 +236,9 @@ STANCHION_INLINE Words look_up(ByteTable table, Words indexes) {
 // The exact sum, in each lane, of up to 32 products. A running total starts at zero. Each call of
 // `add` brings four unsigned weights of `Bits` bits a lane, one to a byte, and four inputs in
 // -127..127. `finish` takes the inputs' sum. Dot<4> can also sum 16 with weights below 32.
+// For Dot<8>, each pair of inputs must sum to within 128 of zero: AVX2 adds their products in 16 bits.
 template <int Bits>
 struct Dot {
-  static constexpr int kCentre = Bits == 8 ? 128 : 0;  // makes the weights signed bytes
-
 #if defined(STANCHION_AVX512)
   static Ints add(Ints total, Words weights, int32_t inputs) {
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(weights), "v"(Ints{} + inputs));
@@ -241,16 +250,17 @@ struct Dot {
     const __m256i x = _mm256_set1_epi32(inputs);
     if constexpr (Bits == 4) {  // all 16 products of a half-lane fit in 16 bits
       total = Ints(_mm256_add_epi16(__m256i(total), _mm256_maddubs_epi16(__m256i(weights), x)));
-    } else {  // centred, so that a pair of products cannot saturate
-      const __m256i w = __m256i(weights ^ 0x80808080);
-      total += add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)));
+    } else {
+      total += add_pairs(_mm256_maddubs_epi16(__m256i(weights), x));
     }
     asm volatile("" : "+x"(total));
     return total;
   }
-  static Ints finish(Ints total, int32_t sum) { return Bits == 4 ? add_pairs(__m256i(total)) : total + kCentre * sum; }
+  static Ints finish(Ints total, int32_t) { return Bits == 4 ? add_pairs(__m256i(total)) : total; }
   static Ints add_pairs(__m256i x) { return Ints(_mm256_madd_epi16(x, _mm256_set1_epi16(1))); }
 #else
+  static constexpr int kCentre = Bits == 8 ? 128 : 0;  // makes the weights signed bytes
+
   static Ints add(Ints total, Words weights, int32_t inputs) {
     const Words centred = weights ^ kCentre * 0x01010101u;
 #if defined(STANCHION_NEON)

@@ -21,9 +21,13 @@ def rig_of(kernels, stored, x, round_inputs):
     return Rig(kernels, op, x, given={"w": stored}, round_inputs=round_inputs)
 
 
-def round_blocks(x, size=32):
+def round_blocks(x, size=32, bounds_pairs=False):
+    def peak(block):
+        pairs = np.add.reduceat(block, range(0, block.shape[1], 2), axis=1) * bounds_pairs
+        return np.abs(np.hstack([block, pairs])).max(axis=1, keepdims=True)
+
     blocks = np.split(np.float64(x), range(size, x.shape[1], size), axis=1)
-    steps = [np.abs(block).max(axis=1, keepdims=True) / 127 for block in blocks]
+    steps = [peak(block) / 127 for block in blocks]
     return np.hstack([np.rint(b / step) * step for b, step in zip(blocks, steps, strict=True)])
 
 
@@ -39,7 +43,7 @@ def random_integers(kind, outputs, inputs, group):
 def test_products_are_right_and_the_same_alone(kernels, kind, round_inputs, outputs, inputs, group):
     stored, x = random_integers(kind, outputs, inputs, group), normal(ROWS, inputs)
     rig = rig_of(kernels, stored, x, round_inputs)
-    out, met = rig.run(), round_blocks(x) if round_inputs else np.float64(x)
+    out, met = rig.run(), round_blocks(x, 32, kind == "int8") if round_inputs else np.float64(x)
     assert_allclose(out, met @ stored.to_float32().T, atol=1e-4)
     for first in range(1, ROWS):
         assert_array_equal(rig.run(rig.span(first, ROWS)), out[first:])
@@ -47,13 +51,14 @@ def test_products_are_right_and_the_same_alone(kernels, kind, round_inputs, outp
 
 @pytest.mark.parametrize("kind, top", TOPS.items())
 def test_the_largest_products_do_not_saturate_and_nan_is_not_lost(kernels, kind, top):
-    x = np.repeat([[127.0], [-127.0], [0.0], [1.0]], 32, axis=1)
-    x[3, 7] = np.nan
+    x = np.tile([[127.0, 127], [-127, -127], [127, 0], [127, -127], [0, 0], [1, 1]], 16)
+    x[5, 7] = np.nan
     values, zeros = np.repeat(np.uint8([[top], [0]]), 32, axis=1), np.uint8([[0], [top]])
     stored = Slice(Format(kind, 32), values, np.ones((2, 1), np.float32), zeros)
-    most = 32 * 127 * top
+    # For 8-bit weights a pair sums to 127, so its levels are 63.5 rounded up, which is the limit.
+    most, half = 32 * (2 * 64 if kind == "int8" else 127) * top, 16 * 127 * top
     out = rig_of(kernels, stored, x, round_inputs=True).run()
-    assert_array_equal(out, [[most, -most], [-most, most], [0, 0], [np.nan] * 2])
+    assert_array_equal(out, np.outer([most, -most, half, 0, 0, np.nan], [1, -1]))
 
 
 def test_every_fp8_value_decodes_exactly(kernels):
