@@ -10,21 +10,21 @@ template <class T>
 class FloatSegment : Runs<T> {
   using typename Runs<T>::Run;
   using Runs<T>::kVectors, Runs<T>::key_size_, Runs<T>::value_size_, Runs<T>::runs_, Runs<T>::run_count_;
+  using Runs<T>::lookahead_;
 
  public:
   using Runs<T>::kQueries;
 
-  explicit FloatSegment(const Segment& segment) : Runs<T>(segment.cache), page_size_(segment.cache.paging.page_size) {
+  explicit FloatSegment(const Segment& segment) : Runs<T>(segment), page_size_(segment.cache.paging.page_size) {
     const Cache cache = segment.cache;
-    this->cut(segment, [&](const Run& run, int page, int later_page, int slot) {
+    this->cut(segment, [&](const Run& run, int page, int slot) {
       point(values_ + run.offset, cache.values<T>(page, segment.own.head) + slot * value_size_, value_size_);
-      point(later_keys_ + run.offset, cache.keys<T>(later_page, segment.next.head) + slot * key_size_, key_size_);
     });
     if (cache.values_in_keys) transpose_values();
   }
 
   template <int Queries, bool Cold>
-  void attend(const Query* queries, size_t rotation_stride) const {
+  void attend(const Query* queries, size_t rotation_stride) {
     const Visible first = queries[0].visible, last = queries[Queries - 1].visible;
     for (int q = 0; q < Queries; q++) Partial(queries[q].partial).clear(value_size_);
     alignas(64) Scores scores[Queries];
@@ -43,8 +43,7 @@ class FloatSegment : Runs<T> {
 
   // Scores outside `keys` may be written too, with anything.
   template <int Queries, bool Cold>
-  STANCHION_INLINE void score_keys(const Query* queries, size_t rotation_stride, Visible keys,
-                                   Scores* scores) const {
+  STANCHION_INLINE void score_keys(const Query* queries, size_t rotation_stride, Visible keys, Scores* scores) {
     this->in_tiles(keys, [&](auto vectors, const Run* run) {
       score<Queries, vectors(), Cold>(queries, run->rotation * rotation_stride, run, scores);
     });
@@ -77,20 +76,20 @@ class FloatSegment : Runs<T> {
   }
 
   template <int Queries, int Vectors, bool Cold>
-  STANCHION_KERNEL void score(const Query* queries, size_t rotation, const Run* runs, Scores* scores) const {
+  STANCHION_KERNEL void score(const Query* queries, size_t rotation, const Run* runs, Scores* scores) {
     Vec totals[Queries][Vectors] = {};
     const size_t stride = page_size_, block = key_size_ * stride;
+    Lookahead lookahead = lookahead_;
     for (size_t i = rotation, at = 0; at < block; i++, at += stride) {
       Vec keys[Vectors];
-      STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
-        keys[v] = load(runs[v].keys + at);
-        if (Cold) prefetch(runs[v].keys + at + block);  // the page's values
-      }
+      STANCHION_UNROLL for (int v = 0; v < Vectors; v++) keys[v] = load(runs[v].keys + at);
+      if (Cold) lookahead.fetch<Vectors * kLanes * sizeof(T)>();
       STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
         const Vec query = splat(queries[q].factors[i]);
         STANCHION_UNROLL for (int v = 0; v < Vectors; v++) totals[q][v] = fma(query, keys[v], totals[q][v]);
       }
     }
+    if (Cold) lookahead_ = lookahead;
     // In run order, so that a short run's spare lanes are overwritten by the next.
     STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
       STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
@@ -114,7 +113,7 @@ class FloatSegment : Runs<T> {
   }
 
   template <int Queries, bool Cold>
-  STANCHION_INLINE void mix(const Query* queries, const Scores* weights, int begin, int end) const {
+  STANCHION_INLINE void mix(const Query* queries, const Scores* weights, int begin, int end) {
     for (int column = 0; begin < end && column < value_size_; column += kVectors * kLanes) {
       with_count<kVectors>(ceil_div(value_size_ - column, kLanes), [&](auto vectors) {
         mix_columns<Queries, vectors(), Cold>(queries, weights, begin, end, column);
@@ -123,25 +122,24 @@ class FloatSegment : Runs<T> {
   }
 
   template <int Queries, int Vectors, bool Cold>
-  STANCHION_KERNEL void mix_columns(const Query* queries, const Scores* weights, int begin, int end,
-                                    int column) const {
+  STANCHION_KERNEL void mix_columns(const Query* queries, const Scores* weights, int begin, int end, int column) {
     Vec totals[Queries][Vectors];
     STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
       STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
         totals[q][v] = load(Partial(queries[q].partial).mix() + column + v * kLanes);
       }
     }
+    Lookahead lookahead = lookahead_;
     for (ptrdiff_t key = begin; key < end; key++) {
       Vec values[Vectors];
-      STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
-        values[v] = load(values_[key] + column + v * kLanes);
-        if (Cold && v * kLanes * sizeof(T) % 64 == 0) prefetch(later_keys_[key] + column + v * kLanes);
-      }
+      STANCHION_UNROLL for (int v = 0; v < Vectors; v++) values[v] = load(values_[key] + column + v * kLanes);
+      if (Cold) lookahead.fetch<Vectors * kLanes * sizeof(T)>();
       STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
         const Vec weight = splat(weights[q][key]);
         STANCHION_UNROLL for (int v = 0; v < Vectors; v++) totals[q][v] = fma(weight, values[v], totals[q][v]);
       }
     }
+    if (Cold) lookahead_ = lookahead;
     STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
       STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
         store(Partial(queries[q].partial).mix() + column + v * kLanes, totals[q][v]);
@@ -151,7 +149,6 @@ class FloatSegment : Runs<T> {
 
   const int page_size_;
   const T* values_[kSegment + kLanes];
-  const T* later_keys_[kSegment + kLanes];  // a share of the next segment's for each value, to prefetch
 };
 
 }  // namespace STANCHION_ISA

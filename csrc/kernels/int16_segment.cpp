@@ -10,13 +10,12 @@ class Int16Segment : Runs<uint32_t> {
   using Runs::kQueries;
 
   explicit Int16Segment(const Segment& segment)
-      : Runs(segment.cache), words_(segment.cache.key_words()), slots_(segment.cache.slots()) {
+      : Runs(segment), words_(segment.cache.key_words()), slots_(segment.cache.slots()) {
     const Cache cache = segment.cache;
-    cut(segment, [&](const Run& run, int page, int later_page, int slot) {
+    cut(segment, [&](const Run& run, int page, int slot) {
       // A pair that two runs of one page share goes with the first.
       const int first = run_count_ == 0 ? slot / 2 : ceil_div(slot, 2);
       values_[run_count_] = {cache.values<uint32_t>(page, segment.own.head) + first * value_size_,
-                             cache.keys<uint32_t>(later_page, segment.next.head) + first * 2 * words_,
                              run.offset + 2 * first - slot, ceil_div(slot + run.count, 2) - first};
     });
   }
@@ -43,7 +42,7 @@ class Int16Segment : Runs<uint32_t> {
 
   // A run's values: `count` rows of words, each with two positions.
   struct Pairs {
-    const uint32_t *values, *later_keys;
+    const uint32_t *values;
     int offset;  // of the first position, which may be -1
     int count;
   };
@@ -59,19 +58,19 @@ class Int16Segment : Runs<uint32_t> {
   template <int Queries, int Vectors, bool Cold>
   STANCHION_KERNEL void score(const Query* queries, size_t rotation, const Run* runs, Scores* scores) {
     Ints totals[Queries][Vectors] = {};
-    const size_t stride = slots_, words = words_, block = (words + 1) * stride;
+    const size_t stride = slots_, words = words_;
+    Lookahead lookahead = lookahead_;
     size_t at = 0;
     for (size_t word = rotation; word < rotation + words; word++, at += stride) {
       Words keys[Vectors];
-      STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
-        keys[v] = load_as<Words>(runs[v].keys + at);
-        if (Cold) prefetch(runs[v].keys + at + block);  // the page's values
-      }
+      STANCHION_UNROLL for (int v = 0; v < Vectors; v++) keys[v] = load_as<Words>(runs[v].keys + at);
+      if (Cold) lookahead.fetch<sizeof keys>();
       STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
         const Words query = splat_word(queries[q].factors + word);
         STANCHION_UNROLL for (int v = 0; v < Vectors; v++) totals[q][v] = dot_pairs(query, keys[v], totals[q][v]);
       }
     }
+    if (Cold) lookahead.fetch<Vectors * sizeof(Words)>(), lookahead_ = lookahead;  // the scales' share
     // In run order, so that a short run's spare lanes are overwritten by the next.
     STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
       const Words scales = load_as<Words>(runs[v].keys + at);
@@ -134,27 +133,26 @@ class Int16Segment : Runs<uint32_t> {
   }
 
   template <int Queries, int Vectors, bool Cold>
-  STANCHION_KERNEL void mix(const Query* queries, Weights* weights, Visible keys, int column) const {
+  STANCHION_KERNEL void mix(const Query* queries, Weights* weights, Visible keys, int column) {
     Ints totals[Queries][Vectors] = {};
-    const size_t stride = value_size_, later_stride = 2 * words_;
+    const size_t stride = value_size_;
+    Lookahead lookahead = lookahead_;
     for (int run = int(run_at(keys.begin - 1) - runs_); run < run_count_ && runs_[run].offset < keys.end; run++) {
       const Pairs pairs = values_[run];
-      const uint32_t *values = pairs.values + column, *later = pairs.later_keys + column;
+      const uint32_t* values = pairs.values + column;
       const uint8_t* levels = reinterpret_cast<const uint8_t*>(weights->levels() + pairs.offset);
       _Pragma("GCC unroll 1")
-      for (int i = 0; i < pairs.count; i++, values += stride, later += later_stride, levels += sizeof(uint32_t)) {
+      for (int i = 0; i < pairs.count; i++, values += stride, levels += sizeof(uint32_t)) {
         Words both[Vectors];
-        STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
-          both[v] = load_as<Words>(values + v * kLanes);
-          if (Cold && v * sizeof(Words) % 64 == 0) prefetch(later + v * kLanes);
-        }
+        STANCHION_UNROLL for (int v = 0; v < Vectors; v++) both[v] = load_as<Words>(values + v * kLanes);
+        if (Cold) lookahead.fetch<sizeof both>();
         STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
           const Words weight = splat_word(levels + q * sizeof(Weights));
           STANCHION_UNROLL for (int v = 0; v < Vectors; v++) totals[q][v] = dot_pairs(weight, both[v], totals[q][v]);
         }
       }
-      if (Cold && column == 0) prefetch(pairs.later_keys + words_ * slots_);  // their scales
     }
+    if (Cold) lookahead_ = lookahead;
     STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
       float* out = Partial(queries[q].partial).mix() + column;
       STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "segment.h"
+#include "lookahead.h"
 
 namespace STANCHION_ISA {
 
@@ -21,9 +21,11 @@ class Runs {
     int rotation;
   };
 
-  explicit Runs(const Cache& cache) : key_size_(cache.key_size), value_size_(cache.value_size) {}
+  explicit Runs(const Segment& segment)
+      : key_size_(segment.cache.key_size), value_size_(segment.cache.value_size),
+        lookahead_(segment.cache, segment.next, next_pages_) {}
 
-  // Calls visit(run, its page, the page of `next` to fetch meanwhile, its first slot).
+  // Calls visit(run, its page, its first slot).
   template <class Visit>
   STANCHION_INLINE void cut(const Segment& segment, Visit visit) {
     const auto [cache, own, next, begin, end, chunk] = segment;
@@ -32,12 +34,11 @@ class Runs {
     const int keys = std::min(kSegment, end - own.index * kSegment);
     int page = first / page_size, slot = first % page_size;
     int apart = (end - 1) / chunk - first / chunk, chunk_left = chunk - first % chunk;
-    const int pages_ahead = std::max(next.table.first, next.index * kSegment / page_size) - page;
     for (int offset = first % kSegment; offset < keys; run_count_++) {
       const int count = std::min({kLanes, page_size - slot, keys - offset, chunk_left});
       runs_[run_count_] = {cache.keys<T>(own.table[page], own.head) + slot, offset, count,
                            std::min(apart, Positions::kRotations - 1)};
-      visit(runs_[run_count_], own.table[page], next.table[std::min(page + pages_ahead, next.table.end - 1)], slot);
+      visit(runs_[run_count_], own.table[page], slot);
       offset += count, slot += count, chunk_left -= count;
       if (slot == page_size) page++, slot = 0;
       if (chunk_left == 0) apart--, chunk_left = chunk;
@@ -66,6 +67,8 @@ class Runs {
   const int key_size_, value_size_;
   int run_count_ = 0;
   Run runs_[kSegment];
+  const uint8_t* next_pages_[kSegment + 1];
+  Lookahead lookahead_;  // an inner loop works on a copy, which can stay in registers
 };
 
 // A register tile of queries at a time. The first pass is cold, and fetches what comes next.
