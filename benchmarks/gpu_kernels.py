@@ -10,8 +10,8 @@ from benchmarks.gpu_shapes import WHOLE_ROWS, RandomWeights, Shape
 from benchmarks.gpu_support import Results, best_seconds, release_memory
 from stanchion.backends.device.accelerator import open_accelerator
 from stanchion.backends.device.backend import TensorBackend
-from stanchion.backends.device.kernels import MakeKernels
-from stanchion.backends.device.sampling import draw_tokens
+from stanchion.backends.device.kernels import Kernels, MakeKernels
+from stanchion.backends.device.sampling import draw_tokens, read_results
 from stanchion.backends.device.weights import Weights
 from stanchion.backends.torch.kernels import TorchKernels
 from stanchion.backends.triton import matmul
@@ -22,10 +22,12 @@ from stanchion.ops import SILU, Linear, costs
 from stanchion.types.adapters import COSTLY_TARGETS
 from stanchion.types.cache import CacheShape
 from stanchion.types.moves import NO_SLOT
-from stanchion.types.step import AXES, SAMPLE, Draw, Sampler, Span
+from stanchion.types.step import AXES, SAMPLE, Draw, Drawn, Sampler, Span
 from stanchion.types.worker import WorkerConfig
 
 QUANTISED = Format("int4", 128), Format("int8", WHOLE_ROWS), Format("fp8", 128), NVFP4, MXFP4
+# Temperature, top-k, top-p and min-p: each takes another way through the pick.
+CUTS = (0, 0, 1, 0), (1, 0, 1, 0), (1, 0, 0.9, 0), (1, 20, 0.9, 0), (1, 0, 1, 0.05)
 # Making random weights takes the host's time, and more of these would reach no other code.
 FEWER = dict.fromkeys(("n_routed_experts", "num_experts", "num_local_experts"), 16)
 FEWER |= {"vocab_size": 4096}
@@ -66,21 +68,35 @@ def repeat_matmuls(results: Results, is_smoke: bool) -> None:
 
 def compare_draws(results: Results, is_smoke: bool) -> None:
     """The penalties and the pick, on histories in which many lanes count one token at once."""
-    device, rows, size, length = ("cpu", 4, 50, 40) if is_smoke else ("cuda", 256, 152064, 4096)
+    device, rows, size, length = (
+        ("cpu", len(CUTS), 50, 40) if is_smoke else ("cuda", 256, 152064, 4096)
+    )
     accelerator = open_accelerator(WorkerConfig(None, "float16", 1, None, "triton", device, 0.5))
     rng, draws = np.random.default_rng(0), []
     logits = torch.from_numpy(rng.normal(0, 3, (rows, size)).astype(np.float32))
     for row, own in enumerate(logits):
         history = rng.choice(own.topk(40).indices.numpy(), length).astype(np.int32).tobytes()
-        sampler = Sampler(row, 0, row % 2, 20, 0.9, 0, 1.2, 20 / length, 0.5, length // 2)
+        cuts = CUTS[row % len(CUTS)]
+        sampler = Sampler(row, 0, *cuts, 1.2, 20 / length, 0.5, length // 2)
         draws.append(Draw(sampler, length, SAMPLE, 0, history, b""))
-    given = accelerator, logits.to(device), torch.zeros(rows, dtype=torch.int32, device=device)
-    ours, plain = (
-        partial(draw_tokens, make(accelerator.device, torch.float16), *given, draws)
-        for make in (TritonKernels, TorchKernels)
+    logits, inputs = logits.to(device), torch.zeros(rows, dtype=torch.int32, device=device)
+    kernels = TritonKernels(accelerator.device, torch.float16)
+
+    def drawn(kernels: Kernels, own: slice) -> list[Drawn]:
+        _, table = draw_tokens(kernels, accelerator, logits[own], inputs[own], draws[own])
+        return read_results(table.cpu().numpy(), draws[own])
+
+    batch, plain = (
+        drawn(each, slice(rows)) for each in (kernels, TorchKernels(logits.device, torch.float16))
     )
-    equal = int((ours()[0] == plain()[0]).sum())
-    results.check(equal == rows, f"{equal} of {rows} draws give PyTorch's token")
+    equal = sum(
+        (a.token, a.rank) == (b.token, b.rank) and abs(a.logprob - b.logprob) < 1e-4
+        for a, b in zip(batch, plain, strict=True)
+    )
+    results.check(equal == rows, f"{equal} of {rows} draws give PyTorch's token, rank and logprob")
+    alone = [drawn(kernels, slice(row, row + 1))[0] for row in range(rows)]
+    results.check(alone == batch, "each draw has the same bits alone")
+    ours = partial(draw_tokens, kernels, accelerator, logits, inputs, draws)
     results.report(f"{1e6 * best_seconds(ours, 1 if is_smoke else 10):.0f} microseconds for all")
 
 
