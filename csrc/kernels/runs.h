@@ -13,6 +13,8 @@ class Runs {
   // Queries and vectors of a register tile, for both products.
   static constexpr int kQueries = 6, kVectors = kRegisters / 8;
 
+  Runs(const Runs&) = delete;  // its lookahead points into it
+
  protected:
   struct Run {
     const T* keys;
