@@ -5,8 +5,10 @@ import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -18,6 +20,7 @@ from transformers import AutoTokenizer
 
 from stanchion import LLM, EngineArgs, SamplingParams, StructuredOutputsParams, TokensPrompt
 from stanchion.llm.arguments import read_arguments
+from stanchion.text.grammar.compiler import Grammar
 from tests.support.server import eventually
 from tests.support.tiny import STORY, edit_json, largest_gap, reference_logprobs, token_ids
 
@@ -147,6 +150,21 @@ def test_structured_outputs_shape_each_prompt_by_its_own_params(llm):
     assert [output.outputs[0].text for output in outputs] == ["yes", "no"]
     with pytest.raises(ValueError, match="prompt 0: the grammar of structured_outputs"):
         llm.generate("a", SamplingParams(structured_outputs={"regex": "("}))
+
+
+def test_a_prompt_holds_its_compiled_grammar_only_while_it_runs(llm):
+    def count():
+        gc.collect()
+        return sum(type(each) is Grammar and each._start is not None for each in gc.get_objects())
+
+    @contextmanager
+    def bar(**settings):
+        counts.append(count())
+        yield SimpleNamespace(update=lambda: counts.append(count()))
+
+    counts, before = [], count()
+    llm.generate(["a"] * 3, SamplingParams(structured_outputs={"regex": "yes"}), use_tqdm=bar)
+    assert counts[0] == counts[-1] == before < counts[1]
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import pytest
+
 from stanchion.core.constraints import BadWords, MinTokens
 from stanchion.core.recovery import Recovery
 from stanchion.types.config import Speculation
@@ -99,12 +101,13 @@ def test_a_row_whose_mask_finds_no_time_is_dropped_and_run_again():
     assert [(span.start, span.tokens) for span in fourth.spans] == [(1, [7])]
 
 
-def test_masks_that_are_made_together_share_their_time():
+@pytest.mark.parametrize("owner, count", [(None, 6), ("one request", 2)])
+def test_masks_of_different_requests_are_made_together(owner, count):
     together = {"clock": (clock := Clock()), "prepare_masks": clock.prepare_masks}
     scheduler = make(masks_at_once=3, **together)
     for token in range(1, 8):
-        add(scheduler, [token], constraints=(Dear(clock, 0.03),))
-    assert len(scheduler.schedule()) == 6
+        add(scheduler, [token], owner=owner, constraints=(Dear(clock, 0.03),))
+    assert len(scheduler.schedule()) == count
     assert round(clock.now, 6) == 0.06
 
 

@@ -5,7 +5,7 @@ import gc
 from contextlib import ExitStack
 
 from stanchion.api.config import ServerConfig
-from stanchion.api.service import MATCHER_BYTES, Service
+from stanchion.api.service import GRAMMAR_BYTES, MATCHER_BYTES, Service
 from stanchion.engine.admission import Options
 from stanchion.engine.launch import launch
 from stanchion.text.grammar.masks import FollowsGrammar
@@ -70,14 +70,14 @@ def test_a_grammar_is_reserved_for_and_only_running_choices_hold_its_state(tiny)
         params = SamplingParams(n=200, max_tokens=2, structured_outputs=shape)
         gc.collect()
         before, jobs = followers(), engine.admission.admit(["a"], params, Options())
-        uncompiled = service.bytes_for(jobs)
         async with service.generate(jobs) as reply:
             assert followers() - before == 2 * SEATS
             await reply.finished()
             assert all(choice.text.isalpha() for choice in reply.choices())
             assert followers() - before <= SEATS  # those of the last step
         free = engine.admission.admit(["a"], SamplingParams(n=200, max_tokens=2), Options())
-        assert service.bytes_for(free) + 2 * SEATS * MATCHER_BYTES == service.bytes_for(jobs)
-        assert service.bytes_for(jobs) < uncompiled
+        rules = jobs[0].grammar.rules
+        own = 2 * SEATS * MATCHER_BYTES + GRAMMAR_BYTES * len(rules.lark + rules.answer)
+        assert service.bytes_for(free) + own == service.bytes_for(jobs)
 
     with_engine(tiny, check)

@@ -1,4 +1,5 @@
 import random
+import subprocess
 from array import array
 
 import pytest
@@ -10,6 +11,7 @@ from stanchion.core.constraints import BadWords
 from stanchion.text.formats.budget import ThinkingBudget
 from stanchion.text.formats.plan import PLAIN
 from stanchion.text.formats.table import THINK
+from stanchion.text.grammar import trial
 from stanchion.text.grammar.compiler import Grammar, GrammarCompiler
 from stanchion.text.grammar.masks import FollowsGrammar, MaskThreads
 from stanchion.text.grammar.rules import rules_for
@@ -90,6 +92,26 @@ def test_masks_made_on_threads_are_those_made_one_by_one(tiny):
             else:
                 del tokens[1:]
     assert dead_ends
+
+
+def test_a_request_that_exhausts_its_lexer_leaves_the_grammar_whole_for_others(tiny, monkeypatch):
+    monkeypatch.setitem(trial.BOUNDS, "max_lexer_states", 500)
+    tokenizer, chance = Tokenizer(tiny), random.Random(0)
+    compiler = GrammarCompiler(tokenizer, tokenizer.size, EOS, tokenizer.special_ids)
+    rules = rules_for(StructuredOutputsParams(regex="[xy]*x[xy]{20}"), PLAIN, "shape")
+
+    def new_request():
+        grammar = Grammar(compiler, rules)
+        grammar.compile()
+        return grammar, FollowsGrammar(grammar, 1 << EOS, False)
+
+    (first, greedy), (_, running), tokens = new_request(), new_request(), []
+    while allowed := greedy.allowed(tokens):
+        tokens.append(chance.choice(members(allowed & ~(1 << EOS))))
+    assert "could not be followed" in str(first.dead_end)
+    monkeypatch.delattr(subprocess, "run")  # its trial is not repeated
+    for constraint in running, new_request()[1]:
+        assert constraint.allowed(tokenizer.encode("x" * 30))
 
 
 def test_a_draft_that_meets_a_dead_end_does_no_harm(tiny):

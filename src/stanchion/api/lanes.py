@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 BODY_SIZES = (4 << 10, 64 << 10, 1 << 20)  # that part the lanes
 IMAGE_SIZES = (16 << 20, 200 << 20)  # in bytes while they are decoded: small ones, photos, the rest
+GRAMMAR_SECONDS = (0.05,)  # to compile one
 
 
 class Lane:
@@ -38,12 +39,16 @@ class Lanes:
     """Work queues only behind work of its own kind and size."""
 
     def __init__(self) -> None:
-        self.grammars, self.replies = Lane(2), Lane(1)
+        self.replies = Lane(1)
+        self._grammars = [Lane(1), Lane(2)]
         self._images = [Lane(1), Lane(2), Lane(1)]
         self._bodies = [Lane(2), *(Lane(1) for _ in BODY_SIZES)]
 
     def for_body(self, size: int) -> Lane:
         return self._bodies[bisect.bisect_left(BODY_SIZES, size)]
+
+    def for_grammar(self, seconds: float) -> Lane:
+        return self._grammars[bisect.bisect_left(GRAMMAR_SECONDS, seconds)]
 
     def for_image(self, scratch_bytes: int) -> Lane:
         return self._images[bisect.bisect_left(IMAGE_SIZES, scratch_bytes)]

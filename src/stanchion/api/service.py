@@ -36,8 +36,7 @@ class Service:
         if jobs and (grammar := jobs[0].grammar):
             at_once = CHOICES_PER_SEAT * self.engine.config.seats
             likely += MATCHER_BYTES * min(sum(job.params.n for job in jobs), at_once)
-            if not grammar.is_compiled:
-                likely += GRAMMAR_BYTES * (len(grammar.rules.lark) + len(grammar.rules.answer))
+            likely += GRAMMAR_BYTES * (len(grammar.rules.lark) + len(grammar.rules.answer))
         return min(likely, self.budget.largest)
 
     def reserve(self, jobs: list[Job], size: int, client: Hashable = None) -> Reservation:
@@ -47,8 +46,8 @@ class Service:
 
     async def submit(self, jobs: list[Job], memory: Reservation, body_bytes: int = 0) -> Reply:
         client = memory.client
-        if jobs and (grammar := jobs[0].grammar) and not grammar.is_compiled:
-            await self.lanes.grammars.run(grammar.compile, client)
+        if jobs and (grammar := jobs[0].grammar):
+            await self.lanes.for_grammar(grammar.compile_seconds).run(grammar.compile, client)
         jobs = [await self._decoded(job, client) if job.pixel_sources else job for job in jobs]
         memory.free_scratch()
         fixed = body_bytes + sum(map(job_bytes, jobs))

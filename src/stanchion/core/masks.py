@@ -11,7 +11,7 @@ from operator import attrgetter
 
 from stanchion.core.config import SchedulerConfig
 from stanchion.core.queue import by_priority, interleave
-from stanchion.core.sequence import Sequence
+from stanchion.core.sequence import Flow, Sequence
 
 
 class MaskTurns:
@@ -36,13 +36,24 @@ class MaskTurns:
             return
         line = sorted(interleave(line, attrgetter("flow")), key=attrgetter("flow.client.last_mask"))
         line = sorted(interleave(line, attrgetter("flow.client")), key=by_priority)
-        for first in range(0, len(line), self._at_once):
+        for together in _in_groups(line, self._at_once):
             if not (self._is_first or self.has_time):
                 return
-            together, self._is_first = line[first : first + self._at_once], False
+            self._is_first = False
             with suppress(Exception):  # whoever caused it raises again, alone
                 self._prepare([(sequence.request, sequence.tokens) for sequence in together])
             for sequence in together:
                 flow = sequence.flow
                 sequence.last_mask = flow.last_mask = flow.client.last_mask = next(self._turns)
                 yield sequence
+
+
+def _in_groups(line: list[Sequence], most: int) -> Iterator[list[Sequence]]:
+    """No two of a group are of one request, whose choices would wait for their grammar's lock."""
+    group: dict[Flow, Sequence] = {}
+    for sequence in line:
+        if len(group) == most or sequence.flow in group:
+            yield list(group.values())
+            group = {}
+        group[sequence.flow] = sequence
+    yield list(group.values())

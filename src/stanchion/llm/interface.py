@@ -232,7 +232,7 @@ class LLM:
                 jobs += self._engine.admission.admit([prompt], params[index], options)
                 self._service.bytes_for(jobs[-1:])  # refuses one that can never fit
                 if grammar := jobs[-1].grammar:
-                    grammar.compile()
+                    grammar.check()
         tokenizer = self._engine.text.tokenizer
         return [request_output(done, tokenizer) for done in self._jobs.finish(jobs, progress)]
 

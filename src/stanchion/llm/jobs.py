@@ -55,4 +55,6 @@ class Jobs:
                     choices = reply.choices()
         except RequestError as failure:
             error = str(failure)
+        if job.grammar:  # a call keeps all its jobs to the end
+            job.grammar.release()
         return Finished(request_id, job, choices, error)

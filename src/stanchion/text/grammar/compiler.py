@@ -1,13 +1,14 @@
 """Compiles grammars for a tokenizer, through llguidance."""
 
 import json
+import math
 import subprocess
 import sys
 import threading
 import time
 from collections import OrderedDict
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from stanchion.text.grammar import trial
 from stanchion.text.grammar.rules import Rules
@@ -50,16 +51,27 @@ class Vocabulary:
         return self.compiled.greedy_tokenize(text) if hasattr(self, "compiled") else []
 
 
+class Tried(NamedTuple):
+    """A grammar that has proved safe to compile here."""
+
+    source: str
+    seconds: float  # that compiling it took
+
+
 class GrammarCompiler:
-    """Any thread may call it. Nothing is imported or built until the first grammar."""
+    """Any thread may call it. Nothing is imported or built until the first grammar.
+
+    It keeps no matcher. Copies of one share a lexer, and with it a lock, the bounds on its work
+    and its first error, so one request could slow or end every other that has the same grammar.
+    """
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos: int, hidden: frozenset[int]) -> None:
         self._build_vocabulary = partial(Vocabulary, tokenizer, size, eos, hidden)
         self._vocabulary: LLTokenizer | None = None
-        self._cache: OrderedDict[Rules, LLMatcher | str] = OrderedDict()  # or why it was refused
+        self._cache: OrderedDict[Rules, Tried | str] = OrderedDict()  # or why it was refused
         self._building, self._caching = threading.Lock(), threading.Lock()
 
-    def cached(self, rules: Rules) -> "LLMatcher | None":
+    def tried(self, rules: Rules) -> Tried | None:
         """Raises InvalidRequestError for a grammar that was refused before."""
         with self._caching:
             if (known := self._cache.get(rules)) is not None:
@@ -68,35 +80,32 @@ class GrammarCompiler:
             raise InvalidRequestError(known, rules.field)
         return known
 
-    def compile(self, rules: Rules) -> "LLMatcher":
-        """A matcher at its start, to be copied and never advanced."""
-        if matcher := self.cached(rules):
-            return matcher
+    def compile(self, rules: Rules, tried: Tried | None = None) -> "LLMatcher":
+        """A new matcher at its start."""
+        tried = tried or self.tried(rules)
         try:
-            matcher = self._compile(rules)
+            return self._compile(rules, tried.source if tried else _pass_trial(rules))
         except InvalidRequestError as error:
             self._keep(rules, str(error))
             raise
-        self._keep(rules, matcher)
-        return matcher
 
-    def _keep(self, rules: Rules, outcome: "LLMatcher | str") -> None:
+    def _keep(self, rules: Rules, outcome: Tried | str) -> None:
         with self._caching:
             self._cache[rules] = outcome
             if len(self._cache) > CACHED_GRAMMARS:
                 self._cache.popitem(last=False)
 
-    def _compile(self, rules: Rules) -> "LLMatcher":
+    def _compile(self, rules: Rules, source: str) -> "LLMatcher":
         import llguidance
 
-        source = _pass_trial(rules)
         with self._building:
             self._vocabulary = self._vocabulary or self._build_vocabulary().compiled
-        bounds = llguidance.LLParserLimits(**trial.BOUNDS)
+        bounds, start = llguidance.LLParserLimits(**trial.BOUNDS), time.thread_time()
         matcher = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=bounds)
         matcher.compute_bitmask()  # the dearest mask, and the one that shows an empty language
         if matcher.is_error():
             raise _refusal(rules, "is not valid", matcher.get_error())
+        self._keep(rules, Tried(source, time.thread_time() - start))
         return matcher
 
 
@@ -106,15 +115,26 @@ class Grammar:
     def __init__(self, compiler: GrammarCompiler, rules: Rules) -> None:
         self.rules, self._compiler = rules, compiler
         self.dead_end: InvalidRequestError | None = None  # why it last allowed no token
-        self._start = compiler.cached(rules)
+        self._tried = compiler.tried(rules)
+        self._start: LLMatcher | None = None  # to be copied and never advanced
 
     @property
-    def is_compiled(self) -> bool:
-        return self._start is not None
+    def compile_seconds(self) -> float:
+        """As it last took. There is no telling for a new one."""
+        return self._tried.seconds if self._tried else math.inf
 
     def compile(self) -> None:
         """Raises InvalidRequestError."""
-        self._start = self._start or self._compiler.compile(self.rules)
+        self._start = self._start or self._compiler.compile(self.rules, self._tried)
+
+    def check(self) -> None:
+        """Raises what `compile` would, and holds no memory."""
+        if self._tried is None:
+            self._compiler.compile(self.rules)
+
+    def release(self) -> None:
+        """Once its choices have ended."""
+        self._start = None
 
     def new_matcher(self) -> "LLMatcher":
         assert self._start is not None

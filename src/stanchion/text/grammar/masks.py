@@ -40,7 +40,7 @@ class FollowsGrammar:
         kept = self._trail.follow(generated)
         if matcher is not None and kept == consumed == len(generated):
             return matcher
-        self.prepared = b""
+        self._matcher, self.prepared = None, b""  # if this raises, the next call starts over
         # A dead end cannot be rolled back, nor can a few kinds of Lark rule.
         if matcher is None or not matcher.rollback(consumed - kept):
             matcher, kept = self._grammar.new_matcher(), 0
