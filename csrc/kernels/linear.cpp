@@ -7,6 +7,8 @@ namespace {
 
 // How far ahead of a lone tile the weights are fetched, in one stream and in each of several.
 constexpr size_t kPrefetchBytes = 8192, kBundlePrefetchBytes = 512;
+// An octet's lines are asked for together. From further off, that holds up the processor's own fetching.
+constexpr size_t kInt16BundlePrefetchBytes = 256;
 // The first tile leaves the others a plain copy of a squeezed panel, if that would stay in the
 // second-level cache. Otherwise each expands the panel for itself.
 constexpr size_t kLargestCopy = 256 << 10;
@@ -233,7 +235,8 @@ void run_panel(const Plan& plan, int band, int index, const float* scratch) {
 template <class Tile>
 void run_bundle(const Plan& plan, int index, const float* scratch) {
   const Matrix& matrix = *plan.product->matrix;
-  Panels panels{{}, kBundlePrefetchBytes, (matrix.panel_bytes() - 1) / ceil_div(matrix.inputs, 32) + 1};
+  const ptrdiff_t ahead = matrix.is_int16() ? kInt16BundlePrefetchBytes : kBundlePrefetchBytes;
+  Panels panels{{}, ahead, (matrix.panel_bytes() - 1) / ceil_div(matrix.inputs, 32) + 1};
   for (int p = 0; p < plan.abreast; p++) {
     panels.starts[p] = matrix.panel(index + p * plan.bundles);
     Outputs(plan, index + p * plan.bundles, 0, plan.product->rows).fetch();

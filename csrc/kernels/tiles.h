@@ -15,9 +15,6 @@ constexpr int kMostAbreast = kLanes >= 16 ? 1 : 4;
 // Of packed inputs, which may have left the second-level cache.
 constexpr size_t kInputsAheadBytes = 3072;
 
-// Panels to read at once, if a product has only so many rows. Their totals fit the registers.
-constexpr int float_panels_abreast(int rows) { return std::min(kMostAbreast, rows > 3 ? 1 : rows == 1 ? 4 : 2); }
-
 // Panels that are read side by side, and what to fetch meanwhile: from `ahead` bytes past the start
 // of each, `stride` more bytes for each 32 inputs.
 struct Panels {
@@ -50,7 +47,8 @@ struct FloatTile {
   static constexpr int kRows = kRegisters == 32 ? 12 : 6;
   static constexpr int kBlock = 16;
 
-  static constexpr int abreast(int rows) { return is_float(F) ? float_panels_abreast(rows) : 1; }
+  // Panels to read at once, if a product has only so many rows. Their totals fit the registers.
+  static constexpr int abreast(int rows) { return std::min(kMostAbreast, !is_float(F) || rows > 3 ? 1 : rows == 1 ? 4 : 2); }
 
   static size_t floats_per_row(int inputs) { return round_up(inputs, kBlock); }
 
@@ -98,7 +96,8 @@ struct Int16Tile {
   static constexpr int kRows = FloatTile<Format::float32>::kRows;
   static constexpr int kWords = kInt16Block / 2;
 
-  static constexpr int abreast(int rows) { return IsSqueezed ? 1 : float_panels_abreast(rows); }
+  // A panel's totals are needed only once an octet, so they may wait in memory.
+  static constexpr int abreast(int rows) { return IsSqueezed || rows > 6 ? 1 : kMostAbreast; }
 
   static size_t floats_per_row(int inputs) {
     const int blocks = ceil_div(inputs, kInt16Block);
@@ -163,7 +162,7 @@ struct IntegerTile {
   static constexpr int kRows = kRegisters == 32 ? 6 : 4;
   static constexpr int kBlock = block_of(F);
 
-  static constexpr int abreast(int rows) { return rows == 1 ? kMostAbreast : 1; }
+  static constexpr int abreast(int rows) { return rows <= 3 ? kMostAbreast : 1; }
 
   struct __attribute__((may_alias)) Block {
     int8_t levels[kBlock];
