@@ -42,7 +42,7 @@ QWEN_35 = {
 RANDOM: dict[str, dict[str, Any]] = {
     "7B-widths": QWEN_7B
     | {"architectures": ["LlamaForCausalLM"], "vocab_size": 49152, "rope_theta": 1e5}
-    | {"max_position_embeddings": 8192},
+    | {"model_type": "llama", "max_position_embeddings": 8192},
     "Qwen2.5-7B-1M": QWEN_7B
     | {"architectures": ["Qwen2ForCausalLM"], "vocab_size": 152064, "rope_theta": 1e7}
     | {"max_position_embeddings": 1010000}
@@ -164,4 +164,5 @@ def _write_shards(folder: Path, tensors: Iterator[tuple[str, torch.Tensor]]) -> 
         file = f"model-{len(files):05}.safetensors"
         save_file(shard, folder / file)
         files |= dict.fromkeys(shard, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    index = {"metadata": {}, "weight_map": files}  # transformers needs both keys
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
