@@ -30,7 +30,7 @@ def test_the_gpu_benchmark_runs_to_its_end_at_a_tiny_size(tmp_path):
     ended = subprocess.run(command, cwd=ROOT, text=True, stdout=subprocess.PIPE)
     lines = ended.stdout.splitlines()
     assert (ended.returncode, lines[-1]) == (0, "0 checks failed"), ended.stdout
-    assert sum(line.startswith("ok") for line in lines) == 23
+    assert sum(line.startswith("ok") for line in lines) == 24
     assert saved.read_text() == ended.stdout
 
 
