@@ -114,6 +114,22 @@ def test_a_request_that_exhausts_its_lexer_leaves_the_grammar_whole_for_others(t
         assert constraint.allowed(tokenizer.encode("x" * 30))
 
 
+def test_a_checked_grammar_is_not_tried_again_once_it_has_left_the_cache(tiny, monkeypatch):
+    monkeypatch.setattr("stanchion.text.grammar.compiler.CACHED_GRAMMARS", 1)
+    tokenizer = Tokenizer(tiny)
+    compiler = GrammarCompiler(tokenizer, tokenizer.size, EOS, tokenizer.special_ids)
+    first, second = (
+        Grammar(compiler, rules_for(StructuredOutputsParams(regex=regex), PLAIN, "shape"))
+        for regex in "xy"
+    )
+    first.check()
+    second.check()
+    assert compiler.tried(first.rules) is None
+    monkeypatch.delattr(subprocess, "run")
+    first.compile()
+    assert members(FollowsGrammar(first, 1 << EOS, False).allowed([])) == tokenizer.encode("x")
+
+
 def test_a_draft_that_meets_a_dead_end_does_no_harm(tiny):
     tokenizer = Tokenizer(tiny)
     constraint = FollowsGrammar(compiled(tokenizer, grammar=DEAD_END), 1 << EOS, False)

@@ -128,9 +128,10 @@ class Grammar:
         self._start = self._start or self._compiler.compile(self.rules, self._tried)
 
     def check(self) -> None:
-        """Raises what `compile` would, and holds no memory."""
+        """Raises what `compile` would, and holds no matcher."""
         if self._tried is None:
             self._compiler.compile(self.rules)
+            self._tried = self._compiler.tried(self.rules)  # the cache may drop it before it runs
 
     def release(self) -> None:
         """Once its choices have ended."""
