@@ -55,6 +55,8 @@ def schedule(name, named):
         is_tall = named["HEIGHT"] == 128  # only then do the sums crowd the registers
         if named["deltas"] is not None:  # which add only to what follows the sums
             return "adapted", is_tall and is_gated, named["experts"] is None, named["SLOTS"] > 1
+        if named["KIND"] == "fp8" and is_gated and named["HEIGHT"] == 64:
+            return "as crowded as a tall tile, with half its warps"
         return named["KIND"], named["GROUP"] == 16, is_tall and (is_gated, is_in_turn)
     if name == "_attend":
         return tuple(named[size] for size in ("KEY_SIZE", "ROTATIONS", "SELECTED", "GROUP"))
@@ -84,7 +86,7 @@ def compile_kernels(capability, models, only, every_shape):
         passes = on_meta_device(
             shape.program(), source, kernels, length, dtype, cache_type, shape.adapter_slots
         )
-        for rows in (1, 32, 64, 256, 1024, 2048) if every_shape else (1, 2048):
+        for rows in (1, 32, 64, 256, 1024, 2048) if every_shape else (1, 2048, 64):
             passes.forward([span_on_first_pages(passes.cache, 4096, rows)])
             if passes.program.head:
                 passes.draw([0], [Draw(GREEDY, 1, SAMPLE, 5, bytes(4), bytes(1 << 15))])

@@ -24,13 +24,15 @@ def describe(kernel):
         "kernel": kernel.name,
         "triton": triton.__version__,
         "shared_memory": kernel.metadata.shared,
+        "tensor_memory": kernel.metadata.tmem_size,  # columns
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": spilled,
         "hot_instructions": len(loop),
         "hot_spills": sum(line.startswith(("LDL", "STL")) for line in loop),
+        "narrow_copies": sum(bool(re.match(r"LDGSTS(?!\S*128)", line)) for line in loop),
         "masked_scores": count_masks(body),
         "always_masked_scores": count_masks(unskippable(body)),
-        "hazards": len(hazards(loop)),
+        "hazards": len(hazards(loop)) + len(tensor_memory_hazards(ptx)),
         "tensor_cores": tensor_cores,
         "copies_async": "cp.async" in ptx,
         "blocks_ahead": max(free, default=0),  # of its large operands, in shared memory
@@ -85,6 +87,26 @@ def hazards(loop):
                 if not name.startswith(WRITES_NO_REGISTER) and any(written & g for g in in_flight):
                     found.append(instruction)
     return found
+
+
+def tensor_memory_hazards(ptx):
+    """Products that can follow a use of tensor memory with no barrier between.
+
+    One warp starts a product for all, so it may overwrite sums that another has yet to read.
+    """
+    jumps = r"^\$L__\w+:|(?:@!?%p\d+ )?bra\S*\s+\$L__\w+"
+    steps = re.findall(jumps + r"|bar(?:rier)?\.sync|tcgen05\.(?:mma|ld|st)", ptx, re.MULTILINE)
+    reached, ahead = set(), [at for at, step in enumerate(steps) if step.endswith((".ld", ".st"))]
+    while ahead:
+        at = ahead.pop()
+        if at in reached or at == len(steps) or steps[at].endswith(".sync"):
+            continue
+        reached.add(at)
+        if "bra" in steps[at]:
+            ahead.append(steps.index(steps[at].split()[-1] + ":"))
+        if not steps[at].startswith("bra"):
+            ahead.append(at + 1)
+    return [at for at in reached if steps[at].endswith(".mma")]
 
 
 def _registers(first, count):

@@ -15,7 +15,7 @@ from stanchion.backends.device.layers import FP8, Layers
 from stanchion.backends.device.tiles import WHOLE
 from stanchion.backends.device.weights import Weights
 from stanchion.backends.triton import attention as triton_attention
-from stanchion.backends.triton import indexer, matmul
+from stanchion.backends.triton import fp8, indexer, matmul
 from stanchion.backends.triton.chip import Chip
 from stanchion.backends.triton.kernels import TritonKernels
 from stanchion.checkpoint.matrices import MXFP4, NVFP4, Format, Slice
@@ -197,6 +197,17 @@ def test_fp8_tensor_cores_take_each_run_of_inputs_with_a_scale_of_its_own(group,
     assert torch.equal(kernels.linear(x[1:2], experts, F32), got[1:2])
 
 
+def test_fp8_rows_have_one_result_in_tiles_of_any_height_under_any_triton(monkeypatch):
+    kernels = TritonKernels(CPU, torch.float16, Chip(100, 1, 227 << 10))
+    matrix, _, _ = load([Format("fp8", 128)], 9, 256, dtype=torch.float16)
+    x = (torch.randn(70, 1, 256) * 1.1 ** torch.arange(70)[:, None, None]).half()
+    wanted = torch.cat([kernels.linear(rows, matrix, F32) for rows in x.split(14)])
+    for is_older in False, True:
+        monkeypatch.setattr(fp8, "IS_OLDER", is_older)
+        for rows in 40, 70:
+            assert torch.equal(kernels.linear(x[:rows], matrix, F32), wanted[:rows])
+
+
 @pytest.mark.parametrize("gated", [False, True])
 def test_segments_side_by_side_give_the_bits_of_segments_in_turn(gated, monkeypatch):
     kernels, (matrix, _, _) = TritonKernels(CPU, torch.float32), load(FORMATS[:1], 9, 2101, gated)
@@ -294,6 +305,33 @@ def test_attention_split_by_segments_gives_the_bits_of_whole_tiles(monkeypatch):
     monkeypatch.setattr(triton_attention, "HELD_SUMS", 0)
     monkeypatch.setattr(triton_attention, "PARKED_COLUMNS", 4)
     assert torch.equal(attend_on_context(kernels, 7, 600, [(1020, 7)])[0], whole)
+
+
+@pytest.mark.parametrize("capability, heads", [(90, 16), (100, 21)])
+def test_few_latent_heads_fill_a_tile_with_rows_whose_bits_ignore_the_cuts(capability, heads):
+    """As R1's on eight ranks and on six, and across the end of a segment."""
+    torch.manual_seed(0)
+    (expand,), source, (weights,), _ = make(FORMATS[:1], heads * 8, 512)
+    source.bias, source.norm = lambda linear: None, vectors().norm
+    scale, norm, unturned = ScoreScale(0.02), ops.Norm(None, 512, 1e-20), ops.Rope((0.0,) * 32)
+    op = ops.LatentAttention("a", heads, 4, 4, scale, unturned, norm, expand)
+    kernels = TritonKernels(CPU, torch.float16, Chip(capability, 1, 227 << 10))
+    attend = Bound(kernels, op, heads * 68, 576, source=source, length=520, cache_type=torch.half)
+    queries, latents = torch.randn(520, heads, 68), torch.randn(520, 576).sign()
+    attend.layers.caches["a", "k"].copy_(latents.view(-1, 5, 1, 576).flip(0))
+    x, height = torch.cat([queries.flatten(1), latents], 1), 64 // heads
+
+    whole = attend(x, (509, 2 * height))
+    assert attend.packed.tiles[0][:, [1, 4]].tolist() == [[height, WHOLE]] * 2
+    cut = attend(x, (509, 1), (510, height), (510 + height, height - 1))
+    assert torch.equal(cut, whole) and len(attend.packed.tiles[0]) == 5
+
+    expanded = (latents[:, :512].double() @ weights.T).view(520, heads, 8)
+    keys = torch.cat([expanded[..., :4], latents[:, None, 512:].expand(-1, heads, -1)], 2)
+    for end, got in enumerate(whole, 510):
+        scores = 0.02 * torch.einsum("hd,khd->hk", queries[end - 1].double(), keys[:end])
+        wanted = torch.einsum("hk,khd->hd", scores.softmax(1), expanded[:end, :, 4:]).flatten()
+        assert (got - wanted).abs().max() < 2e-3 * wanted.abs().max()  # float16's rounding
 
 
 def test_an_fp8_cache_rounds_to_nearest_even_and_saturates(kernels):

@@ -31,7 +31,7 @@ def tile_shape(chip: Chip, key_size: int, value_size: int, dtype: torch.dtype) -
     """Query heads by keys. Two sets of sums for those heads have to fit in registers."""
     if key_size * dtype.itemsize <= 256:
         return 64, 64 if chip.has_warp_groups else 32
-    if key_size > value_size and chip.has_warp_groups and dtype.itemsize == 2:
+    if key_size > value_size and chip.has_tall_products and dtype.itemsize == 2:
         return 64, 32
     return 16, 32 if _stored_size(key_size, value_size) * dtype.itemsize <= 1280 else 16
 
@@ -44,7 +44,7 @@ def _stages(
     With two for each, one block is on its way while another is awaited, if there is room.
     """
     key_size, value_size = layer.keys.shape[2], layer.values.shape[2]
-    blocks_held = 2 + (lanes == 64 and chip.capability >= 90)
+    blocks_held = 2 + (lanes == 64 and chip.has_tall_products)
     values = blocks_held * keys * _stored_size(key_size, value_size)
     has_room = (values + lanes * key_size) * dtype.itemsize < 0.8 * chip.shared_memory
     return 1 + 2 * loads if has_room else 2
@@ -173,7 +173,9 @@ def _attend(
                     is_main = is_key[:, None] & (main < VALUE_SIZE)
                     key = load_cached(keys + entry + main, is_main, TYPE, HAS_FP8)
                     scores = tl.dot(query_main, tl.trans(key), input_precision="ieee") * scale
-                    if LATENT:  # not chained, or two warp groups would each repeat one product
+                    # Not chained: on Hopper two warp groups would each repeat one product, and
+                    # on sm_100 older Tritons get chains in a loop wrong.
+                    if LATENT:
                         is_rest = is_key[:, None] & (rest < KEY_SIZE)
                         tail = load_cached(keys + entry + rest, is_rest, TYPE, HAS_FP8)
                         scores += tl.dot(query_rest, tl.trans(tail), input_precision="ieee") * scale

@@ -45,7 +45,7 @@ class Chip:
 
     @property
     def has_warp_groups(self) -> bool:
-        """Its tensor cores read shared memory themselves, which spares the registers."""
+        """Four warps share each product, and keep its sums in their registers."""
         return self.capability == 90
 
     @property
@@ -54,9 +54,19 @@ class Chip:
         return self.capability // 10 == 10
 
     @property
+    def has_tall_products(self) -> bool:
+        """One instruction takes 64 rows, from shared memory. sm_120 has only Ampere's 16."""
+        return self.has_warp_groups or self.has_tensor_memory
+
+    @property
     def races_on_register_operands(self) -> bool:
         """Before 3.9, Triton refills a wgmma's left operand while the last one still reads it."""
         return self.has_warp_groups and TRITON_VERSION < (3, 9)
+
+    @property
+    def races_on_tensor_memory(self) -> bool:
+        """Before 3.8, Triton starts a product over sums that other warps have yet to read."""
+        return self.has_tensor_memory and TRITON_VERSION < (3, 8)
 
     @property
     def has_fp8(self) -> bool:

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stanchion.backends.triton.chip import UNFUSED, blocks
+from stanchion.backends.triton.chip import TRITON_VERSION, UNFUSED, blocks
 
 SCALED_INPUTS = 128  # that share a scale, as in the checkpoints that are trained in FP8
 ROUNDED_RUNS = 16
+IS_OLDER = tl.constexpr(TRITON_VERSION < (3, 9))
 
 
 def round_inputs(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,6 +42,21 @@ def _round_inputs(
     scale = ((exponent - 7) << 23).to(tl.float32, bitcast=True)
     # The codes saturate, so the scale has to say that a row has gone wrong.
     tl.store(scales + runs, tl.where(exponent < 255, scale, float("nan")), runs < count)
+
+
+@triton.jit
+def load_input_scales(places: tl.tensor, is_row: tl.tensor) -> tl.tensor:
+    """An older Triton shares a load out between threads only if it has a value for each of them.
+
+    Otherwise every thread fetches all the scales that it uses, and their addresses crowd the sums
+    out of the registers. Read twice, those of 64 or 128 rows are enough.
+    """
+    if IS_OLDER and places.shape[0] >= 64:
+        twice = places[:, None] + tl.full((1, 2), 0, tl.int32)
+        scales, _ = tl.split(tl.load(twice, is_row[:, None], 0))
+    else:
+        scales = tl.load(places, is_row, 0)
+    return scales
 
 
 @triton.jit

@@ -24,7 +24,7 @@ from stanchion.backends.device.kernels import Deltas
 from stanchion.backends.device.weights import Matrices
 from stanchion.backends.triton.activations import activate, activation_arguments, gate
 from stanchion.backends.triton.chip import UNFUSED, Chip, blocks, padded
-from stanchion.backends.triton.fp8 import SCALED_INPUTS, round_inputs
+from stanchion.backends.triton.fp8 import SCALED_INPUTS, load_input_scales, round_inputs
 from stanchion.backends.triton.weights import (
     load_stored,
     load_weights,
@@ -85,6 +85,7 @@ def multiply(
         matrices = replace(matrices, values=matrices.values.view(x.dtype))
     is_expanded = not (is_fp8 or matrices.format.is_float)
     segments = segment_count(matrices)
+    block_count = blocks(matrices.inputs, segments * depth)  # in a segment
     is_split = segments > 1 and rows * slots * segments <= SPLIT_ROWS
     parts = x.new_empty((segments, rows * slots, stored), dtype=torch.float32) if is_split else None
     height = routing.pairs.shape[1] if routing else tile_height(rows, x.dtype)
@@ -100,7 +101,7 @@ def multiply(
     stage_bytes = depth * (weight_bytes + height * x.element_size())
     # Short tiles leave room for a second program on the processor.
     room = (chip.shared_memory - (16 << 10)) // (1 if is_tall else 2)
-    stages = room // stage_bytes + (chip.capability < 90)  # these hold one in registers
+    stages = room // stage_bytes + (not chip.has_tall_products)  # these hold one in registers
     stages = max(2, min(4 if is_tall else 6, stages))
     finish = {"factors": matrices.factors, "bias": matrices.bias, "residual": residual, "out": out}
     finish |= {"deltas": deltas and deltas.values, "adapters": deltas and deltas.slots}
@@ -114,17 +115,19 @@ def multiply(
         pairs=routing and routing.pairs,
         row_count=rows,
         row_tiles=row_tiles,
+        block_count=block_count,
         **weight_arguments(matrices, depth, chip),
         **finish,
         ROW_STRIDE=x.stride(0),
         SLOT_STRIDE=x.stride(1) if x.shape[1] > 1 else 0,
         SLOTS=slots,
         OUTPUTS=outputs,
-        SEGMENT=blocks(matrices.inputs, segments * depth) * depth,
+        SEGMENT=block_count * depth,
         SEGMENTS=segments,
         HEIGHT=height,
         WIDTH=width,
         WAITS=chip.races_on_register_operands and is_expanded,
+        ONE_AT_A_TIME=chip.races_on_tensor_memory and is_fp8,  # nothing else reads sums in its loop
         SCALE_STAGES=stages if is_fp8 else None,  # or only a product's operands are fetched ahead
         num_warps=8 if is_tall else 4,
         num_stages=stages,
@@ -145,19 +148,20 @@ def multiply(
     return out
 
 
-@triton.jit(do_not_specialize=["row_count", "row_tiles"])
+@triton.jit(do_not_specialize=["row_count", "row_tiles", "block_count"])
 def _multiply(
     x: tl.tensor, input_scales: tl.tensor,
     values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor,
     bias: tl.tensor, deltas: tl.tensor, adapters: tl.tensor, residual: tl.tensor,
     out: tl.tensor, parts: tl.tensor,
-    experts: tl.tensor, pairs: tl.tensor, row_count: tl.tensor, row_tiles: tl.tensor,
+    experts: tl.tensor, pairs: tl.tensor,
+    row_count: tl.tensor, row_tiles: tl.tensor, block_count: tl.tensor,
     KIND: tl.constexpr, HAS_FP8: tl.constexpr, STORED: tl.constexpr, INPUTS: tl.constexpr,
     GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
     ROW_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr, SLOTS: tl.constexpr, OUTPUTS: tl.constexpr,
     SEGMENT: tl.constexpr, SEGMENTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    WAITS: tl.constexpr, SCALE_STAGES: tl.constexpr,
+    WAITS: tl.constexpr, ONE_AT_A_TIME: tl.constexpr, SCALE_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `parts`, a program takes one segment and leaves its sums there."""
     GATED: tl.constexpr = STORED > OUTPUTS
@@ -185,14 +189,19 @@ def _multiply(
     for segment in range(IN_TURN):
         chain = tl.full((WIDTH, HEIGHT), 0, tl.float32)
         up_chain = tl.full((WIDTH, HEIGHT), 0, tl.float32)
-        for block in tl.range(SEGMENT // DEPTH, num_stages=SCALE_STAGES):
+        # Told the count, the compiler unrolls a segment of FP8 whole, and on Ada that spills.
+        for block in tl.range(
+            SEGMENT // DEPTH if input_scales is None else block_count,
+            num_stages=SCALE_STAGES,
+            disallow_acc_multi_buffer=ONE_AT_A_TIME,
+        ):
             first = (tl.program_id(1) + segment) * SEGMENT + block * DEPTH
             at = first + tl.arange(0, DEPTH)
             is_read = is_row[None, :] & (at[:, None] < INPUTS) if RAGGED else is_row[None, :]
             inputs = tl.load(x + sources[None, :] + at[:, None], is_read, 0.0)
             if input_scales is not None:
                 runs = scale_places(sources // INPUTS, 0, first, 1, INPUTS, DEPTH)
-                input_scale = tl.load(input_scales + runs, is_row, 0)
+                input_scale = load_input_scales(input_scales + runs, is_row)
             for half in tl.static_range(STORED // OUTPUTS):
                 sums, rows = up_chain if half else chain, stored + half * OUTPUTS
                 if input_scales is None:
