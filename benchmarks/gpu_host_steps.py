@@ -86,7 +86,7 @@ def open_checkout(model: str, pages: int, length: int) -> Checkout:
     return Checkout(
         find("types.worker.WorkerConfig")(find("checkpoint.identity.identify")(model), *settings),
         find("types.cache.CacheShape")((group,), (pages,), length),
-        {"recalls": True},
+        {"recalls": True} if hasattr(find("core.config.SchedulerConfig"), "recalls") else {},
         find("core.config.SchedulerConfig"),
         find("worker.deltas.StepEncoder")().encode,
         find("worker.deltas.StepDecoder")().decode,

@@ -65,7 +65,6 @@ def plan_steps(device: Device, vocab_size: int, tokens: int, max_length: int) ->
         balance_rows=device.balance_rows,
         steps_in_flight=2,
         runs_ahead=True,
-        recalls=True,
         prefix_caching=False,
     )
 

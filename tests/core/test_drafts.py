@@ -1,32 +1,13 @@
-from array import array
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from stanchion.core.config import DraftCosts, SchedulerConfig
-from stanchion.core.drafts import lookup
 from stanchion.core.scheduler import Scheduler
+from stanchion.core.work import make_step
 from stanchion.types.cache import CacheGroup, CacheShape
 from stanchion.types.request import Request
 from stanchion.types.speculation import DraftChoice, Speculation
 from stanchion.types.step import GREEDY, Drawn
-
-
-def slow_lookup(tokens, count, shortest, longest):
-    for length in range(longest, shortest - 1, -1):
-        for start in range(len(tokens) - length):
-            if tokens[start : start + length] == tokens[-length:]:
-                return (tokens[start + length :] * count)[:count]
-    return []
-
-
-# 256 and 65536 hold the bytes of 1 at other offsets, so an unaligned match would show.
-@given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1), *[st.integers(1, 4)] * 3)
-def test_the_draft_follows_the_earliest_match_of_the_longest_suffix(tokens, count, a, b):
-    settings = count, min(a, b), max(a, b)
-    assert lookup(array("i", tokens), Speculation(*settings)) == slow_lookup(tokens, *settings)
-
+from stanchion.worker.endings import Endings
 
 NGRAM, MODEL = Speculation(4, 1, 2), Speculation(4, draft=DraftChoice("draft_model"))
 
@@ -43,13 +24,18 @@ def start(speculation, streams=1, prompt=10, max_tokens=2000, **settings):
 
 
 def spans(scheduler, steps, sampled=lambda position: 5):
-    """The first stream's. The worker always guesses 5."""
+    """The first stream's. A draft model always guesses 5."""
+    endings = Endings(scheduler.config.cache.groups)
     for _ in range(steps):
-        works = scheduler.schedule()
+        step = make_step(works := scheduler.schedule())
+        drawn = [
+            Drawn(sampled(draw.position), 0.0, 1, [], [], b"", [5] * work.span.guesses)
+            for work in works
+            for draw in work.draws
+        ]
+        results = iter(endings.note(step.spans, step.draws, drawn))
         for work in works:
-            guesses = [5] * work.span.guesses
-            tokens = (sampled(draw.position) for draw in work.draws)
-            scheduler.commit(work, [Drawn(t, 0.0, 1, [], [], b"", guesses) for t in tokens])
+            scheduler.commit(work, [next(results) for _ in work.draws])
         yield works[0].span
 
 
@@ -66,8 +52,8 @@ def test_ngrams_back_off_when_they_miss_and_return_when_they_would_have_hit():
 
 
 def test_a_doubtful_ngram_is_not_worth_a_row_in_a_busy_step():
-    assert len(next(spans(start(NGRAM), 1)).tokens) > 11
-    assert len(next(spans(start(NGRAM, streams=8), 1)).tokens) == 11
+    (_, alone), (_, busy) = (spans(start(NGRAM, streams), 2) for streams in (1, 32))
+    assert len(alone.tokens) > 1 == len(busy.tokens)
 
 
 @pytest.mark.parametrize("streams, pays", [(1, True), (16, False)])

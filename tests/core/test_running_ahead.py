@@ -1,14 +1,20 @@
+from array import array
+
 import pytest
 
 from stanchion.core.constraints import BadWords, MinTokens
 from stanchion.core.recovery import Recovery
 from stanchion.types.config import Speculation
 from stanchion.types.request import Request
-from stanchion.types.step import LAST_SAMPLED, RECALLED, Drawn, LateMasks, Sampler
+from stanchion.types.step import LAST_SAMPLED, Drawn, LateMasks, Leeway, Sampler
 from tests.core.test_scheduler import add, make
 from tests.support.simulation_crowd import Clock, Dear
 
-AHEAD = {"runs_ahead": True, "recalls": True, "steps_in_flight": 2}
+AHEAD = {"runs_ahead": True, "steps_in_flight": 2}
+
+
+def ints(*tokens):
+    return array("i", tokens).tobytes()
 
 
 def commit(scheduler, work, token=7):
@@ -27,7 +33,7 @@ def test_each_step_is_scheduled_before_the_last_returns_and_none_past_the_limit(
     assert scheduler.schedule() == []
     commit(scheduler, first)
     (third,) = scheduler.schedule()
-    assert third.draws[0].history == RECALLED
+    assert third.draws[0].with_whole_history().history == ints(1, 2, 3, 4, 7, LAST_SAMPLED)
     commit(scheduler, second, 8)
     assert scheduler.schedule() == []
     commit(scheduler, third, 9)
@@ -44,20 +50,6 @@ def test_a_row_past_a_stop_token_is_dropped_and_holds_its_pages_until_it_returns
     assert sequence.generated == 1 and scheduler.cache.pools[0].used == 0
 
 
-def test_rows_run_ahead_until_a_draft_would_pay_and_then_all_wait():
-    scheduler = make(**AHEAD, speculation=Speculation(2, 1, 2))
-    for prompt in [1, 2], [3, 4]:
-        add(scheduler, prompt, max_tokens=9)
-    first, second = scheduler.schedule(), scheduler.schedule()
-    assert [work.span.tokens for work in second] == [[LAST_SAMPLED]] * 2
-    for works, tokens in (first, (1, 5)), (second, (2, 6)):
-        assert scheduler.schedule() == []
-        for work, token in zip(works, tokens, strict=True):
-            commit(scheduler, work, token)
-    assert [work.span.tokens for work in scheduler.schedule()] == [[2, 1, 2], [6]]
-    assert scheduler.schedule() == []
-
-
 def proven(scheduler):
     recovery = Recovery(scheduler)
     recovery.next_step()
@@ -65,8 +57,50 @@ def proven(scheduler):
     return recovery
 
 
-def answer(recovery, *tokens):
-    recovery.step_done([Drawn(token, 0.0, 1, [], []) for token in tokens])
+def answer(recovery, *tokens, guesses=()):
+    recovery.step_done([Drawn(token, 0.0, 1, [], [], b"", guesses) for token in tokens])
+
+
+def drafting(**fields):
+    """In flight: the rows 8, 3 and 4 from position 3, and a relative span."""
+    recovery = proven(scheduler := make(**AHEAD, speculation=Speculation(2, 1, 2)))
+    sampler = Sampler(presence_penalty=1)
+    sequence = scheduler.add(Request([1, 2], sampler, 30, **fields))
+    _, second = recovery.next_commands()
+    assert second.spans[0].leeway is None  # no n-gram has matched, so the worker need not wait
+    answer(recovery, 7, guesses=[5, 5])
+    *_, third = recovery.next_commands()
+    assert (third.spans[0].start, third.spans[0].leeway) == (3, Leeway(0, 2))
+    answer(recovery, 8, guesses=[3, 4])
+    *masks, fourth = recovery.next_commands()
+    assert (fourth.spans[0].start, fourth.spans[0].leeway) == (4, Leeway(2, 2))
+    return recovery, sequence, masks
+
+
+def test_a_span_runs_ahead_of_drafts_and_is_repeated_as_what_it_stood_for():
+    recovery, sequence, _ = drafting()
+    answer(recovery, 3, 9, 0, guesses=[6])
+    recovery.next_commands()
+    recovery.step_failed("by chance")
+    answer(recovery)
+    (again,) = recovery.next_commands()
+    assert [(span.start, span.tokens, span.leeway) for span in again.spans] == [(5, [9, 6], None)]
+    assert again.draws[1].with_whole_history().history == ints(1, 2, 7, 8, 3, 9, 6)
+    answer(recovery, 6, 1)
+    assert sequence.tokens.tolist() == [1, 2, 7, 8, 3, 9, 6, 1]
+
+
+def test_drafts_get_late_masks_up_to_one_that_is_forbidden():
+    recovery, sequence, (late,) = drafting(constraints=(BadWords([[3, 4]]),))
+    assert [mask and mask[0] for mask in late.masks[1:]] == [0b11101111, None]
+    answer(recovery, 3, 5, 0)
+    assert sequence.tokens.tolist() == [1, 2, 7, 8, 3, 5]
+
+
+def test_min_tokens_gets_late_masks_only_where_a_relative_span_may_reach_its_end():
+    _, _, far = drafting(constraints=(MinTokens(20, [0]),))
+    _, _, (near,) = drafting(constraints=(MinTokens(4, [0]),))
+    assert not far and [bool(mask) for mask in near.masks] == [True, True, False]
 
 
 def test_a_mask_follows_its_step_once_the_token_before_is_back_and_a_repeat_carries_it():

@@ -1,6 +1,7 @@
 import pytest
 
 from stanchion.core import masks, queue, scheduler, shares
+from stanchion.core.cache import CacheManager
 from stanchion.core.offload import Offload
 from stanchion.core.pages import PagePool
 from stanchion.core.pictures import PictureSlots
@@ -8,14 +9,17 @@ from stanchion.core.sequence import Sequence
 from stanchion.core.slots import SlotPool
 from stanchion.core.tables import PageTable
 from stanchion.types.cache import NO_PAGE
+from stanchion.types.step import LateMasks
+from stanchion.worker.endings import Endings
 from tests.support.simulation import simulate
 from tests.support.simulation_crowd import CHECKS, Crowd
 
 
 def test_every_request_gets_its_solo_output_under_any_load_and_faults():
-    events = simulate(range(400))
+    events = simulate(range(800))
     features = {"cache_hits", "chunks", "preemptions", "accepted_drafts", "rejected_drafts"}
-    features |= {"guesses", "late_masks", "void_rows", "ahead_of_drafts"}
+    features |= {"guesses", "late_masks", "void_rows", "unmasked_drafts"}
+    features |= {"drafts_ahead", "guesses_ahead", "later_starts"}
     features |= {"rows_run_ahead", "window_hits", "state_hits", "taken_over", "joined"}
     features |= {"adapter_loads", "waits_for_adapters", "encodings", "emptied_slots"}
     features |= {"restored", "restored_windows", "restored_states"}
@@ -40,12 +44,32 @@ def test_it_notices_pages_shared_between_different_prefixes(monkeypatch):
 
 
 def test_it_notices_a_token_that_was_drawn_without_its_late_mask(monkeypatch):
-    def unmasked(work, vocab_size):
-        work.awaits_mask = False
-        return b""
+    def unmasked(work, drafts, vocab_size):
+        masks = [b"" for draw in work.draws if draw.awaits_mask]
+        work.draws, work.awaits_mask = LateMasks(masks).given_to(work.draws), False
+        return masks
 
-    monkeypatch.setattr(scheduler, "give_mask", unmasked)
+    monkeypatch.setattr(scheduler, "give_masks", unmasked)
     with pytest.raises(AssertionError, match=r"seed \d+ failed"):
+        simulate(range(800))
+
+
+def test_it_notices_a_worker_that_goes_on_from_another_place_than_the_scheduler(monkeypatch):
+    before = Endings._before
+
+    def with_no_draft_accepted(self, span):
+        ending = before(self, span)
+        return ending._replace(sampled=ending.sampled[:1])
+
+    monkeypatch.setattr(Endings, "_before", with_no_draft_accepted)
+    with pytest.raises(AssertionError, match=r"seed \d+ failed"):
+        simulate(range(800))
+
+
+def test_it_notices_a_page_that_is_freed_while_a_relative_span_names_it(monkeypatch):
+    advance = CacheManager.advance
+    monkeypatch.setattr(CacheManager, "advance", lambda c, s, done, _: advance(c, s, done, done))
+    with pytest.raises(AssertionError, match="names a free page"):
         simulate(range(800))
 
 

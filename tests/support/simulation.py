@@ -97,7 +97,6 @@ class Simulation:
             balance_rows=rng.choice([4, 200]),
             steps_in_flight=rng.choice([1, 1, 2, 4]),
             runs_ahead=rng.random() < 0.5,
-            recalls=rng.random() < 0.5,
             prefix_caching=(prefix_caching := rng.random() < 0.75),
             chunking=rng.random() < 0.75,
             row_costs=RowCosts(scoring=rng.choice([0, 2.5])),
@@ -310,6 +309,8 @@ class Simulation:
             if fault == "crash" or CRASHES in tokens:
                 raise WorkerLostError("crashed")
             if fault == "raise" or RAISES in tokens or self.worker.is_sick or has_bad(loads):
+                if fault == "raise" and not has_bad(loads) and self.random.random() < 0.5:
+                    self.worker.execute(step)  # so that the worker remembers what the engine won't
                 self.worker.spoil(step.moves)
                 self.worker.scribble(step.spans)
                 self.recovery.step_failed("raised")
@@ -395,7 +396,6 @@ class Simulation:
                 accepted_drafts=stats.accepted_tokens,
                 rejected_drafts=stats.draft_tokens - stats.accepted_tokens,
                 rows_run_ahead=stats.rows_run_ahead,
-                ahead_of_drafts=stats.rows_run_ahead * bool(stats.draft_tokens),
                 void_rows=stats.void_rows,
                 restored=(restored := scheduler.offload.stats.hits),
                 restored_windows=restored * any(g.reach and not g.is_recurrent for g in groups),

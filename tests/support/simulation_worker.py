@@ -5,6 +5,7 @@ a page that is stale, missing, overwritten or wrongly shared changes the output.
 adapter, picture, coordinate or joined range, since each row's hash takes in all of them.
 """
 
+import itertools
 from array import array
 from collections import Counter, deque
 from dataclasses import replace
@@ -16,8 +17,8 @@ from stanchion.types.moves import NO_SLOT
 from stanchion.types.step import (
     AXES,
     LAST_SAMPLED,
+    NO_TOKEN,
     NOT_FINITE,
-    RECALLED,
     SAMPLE,
     Drawn,
     LateMasks,
@@ -25,6 +26,7 @@ from stanchion.types.step import (
 )
 from stanchion.types.transfer import Receipt
 from stanchion.worker.deltas import StepDecoder, StepEncoder
+from stanchion.worker.endings import Endings
 from stanchion.worker.passes import cut_into_passes, with_spare_pages
 
 ORDINARY = 8  # tokens below this are sampled; those from it on are poison
@@ -104,7 +106,7 @@ class StandInWorker:
         self.sizes = with_spare_pages(self.cache).pages
         self.slots = {}
         self.sampled = {}  # the token that was last drawn from the row of each first-group slot
-        self.histories = {}  # the token at each first-group slot, if a draw has told of it
+        self.endings = Endings(cache.groups)
         self.overflowed = overflowed  # the hashes of rows that are not finite
         self.is_sick = False
         self.encoder, self.decoder, self.heard = StepEncoder(), StepDecoder(), deque()
@@ -115,14 +117,27 @@ class StandInWorker:
         return commands
 
     def take_step(self, queue):
-        """The first in the queue, as it crossed the socket, with its masks."""
+        """The first in the queue, as it crossed the socket, resolved and with its masks."""
         sent, step = queue.popleft(), self.decoder.decode(self.heard.popleft())
+        step.validate(self.cache.groups)
+        step = self.endings.resolve(step)
+        for asked, span in zip(sent.spans, step.spans, strict=True):
+            if asked.leeway:
+                self.events["later_starts"] += span.start > asked.start
+                self.events["guesses_ahead" if span.guesses else "drafts_ahead"] += span.scored > 1
         if not any(draw.awaits_mask for draw in sent.draws):
             return step
         assert queue and isinstance(queue[0], LateMasks), "the worker waits for masks in vain"
         late = queue.popleft()
         self.events["late_masks"] += sum(map(bool, late.masks))
-        return replace(step, draws=late.given_to(step.draws))
+        draws = late.given_to(step.draws)
+        if late.masks:
+            assert len(late.masks) == sum(draw.awaits_mask for draw in step.draws)
+            self.events["unmasked_drafts"] += sum(
+                b.awaits_mask and not a.awaits_mask and a.context is b.context
+                for a, b in itertools.pairwise(draws)
+            )
+        return replace(step, draws=draws)
 
     def place(self, span, index, position):
         """None if the page is not kept."""
@@ -213,7 +228,7 @@ class StandInWorker:
             self.scribble(spans)  # a pass may store all its rows before any of them reads
             for span in spans:
                 results += self.forward(span, draws)
-        return results
+        return self.endings.note(step.spans, step.draws, results)
 
     def forward(self, span, draws):
         groups = self.cache.groups
@@ -237,23 +252,20 @@ class StandInWorker:
             if token == OVERFLOWS or before in self.overflowed:
                 self.overflowed.add(seen[0][-1])
             if position >= span.end - span.scored:
-                drawn = self.draw(span, next(draws), seen, token)
+                drawn = self.draw(next(draws), seen, token)
                 self.sampled[self.place(span, 0, position)] = drawn.token
                 guesses = [(drawn.token + 1 + i) % ORDINARY for i in range(span.guesses)]
+                if guesses and drawn.logprob % 7 == 0:  # the draft stops early, or fails
+                    guesses[drawn.logprob % len(guesses) :] = [NO_TOKEN] * (drawn.logprob % 2)
                 self.events["guesses"] += len(guesses)
                 yield drawn._replace(guesses=guesses)
 
-    def history(self, span, draw, last_token):
+    def history(self, draw, last_token):
         given = [last_token if t == LAST_SAMPLED else t for t in array("i", draw.history)]
-        if not given or self.cache.groups[0].reach is not None:
-            return tuple(given[: draw.position])
-        places = [self.place(span, 0, position) for position in range(draw.position)]
-        self.histories.update(
-            zip(places[-1:] if draw.history == RECALLED else places, given, strict=False)
-        )
-        return tuple(self.histories.get(place, GARBAGE) for place in places)
+        known = draw.context.tokens if given and draw.context else ()
+        return (*known[: draw.position - len(given)], *given)
 
-    def draw(self, span, draw, seen, last_token):
+    def draw(self, draw, seen, last_token):
         assert draw.position == len(seen[0])
         oldest = (oldest_read(group, draw.position - 1) for group in self.cache.groups)
         context = hash(tuple(tuple(slots[at:]) for slots, at in zip(seen, oldest, strict=True)))
@@ -262,6 +274,6 @@ class StandInWorker:
             token = NOT_FINITE
         elif token == SAMPLE:
             mask = int.from_bytes(draw.mask, "little") if draw.mask else -1
-            history = self.history(span, draw, last_token)
+            history = self.history(draw, last_token)
             token = pick(context, last_token, draw.sampler.seed, history, lambda t: mask >> t & 1)
         return Drawn(token, context, 0, [], [], context.to_bytes(8, signed=True))

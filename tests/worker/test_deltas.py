@@ -6,7 +6,8 @@ from dataclasses import fields, replace
 from stanchion.core.work import make_step
 from stanchion.types.cache import CacheGroup, CacheShape
 from stanchion.types.request import Request
-from stanchion.types.step import SAMPLE, Draw, Drawn, Insert, Sampler, Span, Step
+from stanchion.types.speculation import Speculation
+from stanchion.types.step import SAMPLE, Context, Draw, Drawn, Insert, Leeway, Sampler, Span, Step
 from stanchion.worker import wire
 from stanchion.worker.deltas import StepDecoder, StepEncoder
 from tests.core.test_scheduler import make
@@ -28,7 +29,7 @@ class Link:
 def test_a_streams_message_grows_with_neither_its_context_nor_its_sampler():
     def sizes(context):
         cache = CacheShape((CacheGroup(4, 1),), (2000,), 8000)
-        scheduler, link = make(cache=cache, step_tokens=8000, recalls=True), Link()
+        scheduler, link = make(cache=cache, step_tokens=8000), Link()
         scheduler.add(Request([1] * context, BIASED, 9))
         while works := scheduler.schedule():
             yield link.carry(make_step(works))
@@ -41,7 +42,8 @@ def test_a_streams_message_grows_with_neither_its_context_nor_its_sampler():
 def test_every_field_crosses():
     tables = [array("i", [4, 5]), array("i", [6])]
     span = Span(3, [1, 2], tables, 1, [(3, 5)], b"axes", [Insert(3, 1)], 2, 4, 9, 0.5, 7)
-    draw = Draw(BIASED, 5, 8, 6, b"past", b"mask", True)
+    span.leeway, context = Leeway(1, 2), Context(array("i", [3, 4]), 7, Speculation(3, 1, 2))
+    draw = Draw(BIASED, 5, 8, 6, b"past", b"mask", True, context)
     for record in span, draw:
         assert all(getattr(record, field.name) != field.default for field in fields(record))
     Link().carry(Step([span], [draw]))

@@ -112,7 +112,7 @@ class CacheManager:
         config, known = self._config, len(sequence.tokens)
         sequence.tables = self._tables(sequence)
         sequence.seat = self._vacant.pop() if self._vacant else next(self._new_seats)
-        sequence.is_recalled, sequence.covered = False, 0
+        sequence.covered = 0
         claims = self._claims(sequence, hit)
         for table, cached, idle, claim in zip(
             sequence.tables, hit.pages, hit.idle, claims, strict=True
@@ -163,8 +163,8 @@ class CacheManager:
                 if table.group.is_recurrent and length > start:
                     table.keep(start, length)
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Publish what a step completed, and free what it left behind."""
+    def advance(self, sequence: Sequence, computed: int, named: int) -> None:
+        """Publish what a step completed, and free what no span that starts at `named` needs."""
         before, sequence.computed = sequence.computed, computed
         if self._keeps_all and before // self.stride == computed // self.stride:
             return
@@ -177,7 +177,7 @@ class CacheManager:
             if table.group.reach is not None:
                 for length in _between(sequence.checkpoints, before, computed):
                     self._leave_checkpoint(table, length)
-                table.free_behind(computed, sequence.checkpoints)
+                table.free_behind(named, sequence.checkpoints)
             elif self._config.offloads:
                 self._save(table, self._pages_of(table, blocks))
 
@@ -224,7 +224,7 @@ class CacheManager:
             self._vacant.append(sequence.seat)
         for table in sequence.tables:
             table.release()
-        sequence.tables, sequence.whole_tables = [], []
+        sequence.tables, sequence.whole_tables, sequence.context = [], [], None
 
     def forget(self) -> None:
         for pool in self.pools:

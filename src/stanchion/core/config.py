@@ -43,8 +43,7 @@ class SchedulerConfig:
     balance_rows: int
     row_costs: RowCosts = EVEN_COSTS
     steps_in_flight: int = 1
-    runs_ahead: bool = False  # the worker fills in LAST_SAMPLED, and takes LateMasks
-    recalls: bool = False  # the worker fills in RECALLED
+    runs_ahead: bool = False  # the worker takes LAST_SAMPLED, relative spans and LateMasks
     prefix_caching: bool = True
     chunking: bool = True
     chunk_tokens: int | None = None  # the most that one prompt takes of a step

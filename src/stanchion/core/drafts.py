@@ -4,11 +4,9 @@ Costs are in rows of the target. A step costs its rows, plus `balance_rows` for 
 weights. A round of guesses costs a share of the same, and a look-up costs nothing.
 """
 
-from array import array
 from typing import TYPE_CHECKING
 
 from stanchion.core.config import SchedulerConfig
-from stanchion.types.speculation import Speculation
 
 if TYPE_CHECKING:  # a sequence holds a DraftRecord
     from stanchion.core.cache import CacheManager
@@ -19,25 +17,6 @@ ENGINE_MEMORY = 1000  # steps; a draft that never pays is tried about ten times 
 MARGIN = 0.1  # of a step's cost, which guessing must promise to save: the costs are estimates
 PRIOR_WEIGHT = 4  # in outcomes
 SEQUENCE_MEMORY = 8  # steps; a reply moves in and out of passages that are easy to guess
-
-
-def lookup(tokens: "array[int]", speculation: Speculation) -> list[int]:
-    """N-gram drafts: what followed the earliest other match of the longest suffix that has one."""
-    history, width = tokens.tobytes(), tokens.itemsize
-    follower = 0
-    for length in range(speculation.shortest, min(speculation.longest, len(tokens) - 1) + 1):
-        # A longer suffix ends no earlier than a shorter one, so the searches add up to one pass.
-        at = max(0, follower - length) * width
-        while (at := history.find(history[-length * width :], at, -width)) > 0 and at % width:
-            at += 1
-        if at < 0:
-            break
-        follower = at // width + length
-    if not follower:
-        return []
-    # A match near the end means a loop, so the draft goes round it again.
-    period = len(tokens) - follower
-    return [tokens[follower + i % period] for i in range(speculation.tokens)]
 
 
 class Odds:
@@ -67,6 +46,7 @@ class DraftRecord:
         # that is never sent, and counts as wrong, so a broken draft is soon left alone.
         self.guesses: list[int] = []
         self.odds = Odds(SEQUENCE_MEMORY)
+        self.asked = 0  # guesses, by its latest span
         self.least_chance = 0.0  # as in Span
         self.lag = 0  # rows computed since it last asked for guesses
 
@@ -76,44 +56,24 @@ class DraftPolicy:
         self._config, self._cache = config, cache
         self._odds = Odds(ENGINE_MEMORY)  # over all sequences
 
-    def plan(self, sequence: "Sequence", rows: int, spans: int, room: int) -> tuple[list[int], int]:
-        """The drafts that follow its last known token, and the count of guesses to ask for.
+    def plan(self, sequence: "Sequence", rows: int, spans: int, room: int) -> tuple[int, int]:
+        """How many drafts its next span verifies, and how many guesses it asks a draft for.
 
         The step has `rows` known tokens in `spans`, and `room` for more. Both take only pages that
-        are free.
+        are free. A span that runs ahead is planned for its latest start.
         """
-        count, guesses = self._choose(sequence, rows, spans, room)
-        self._cache.grow(sequence, len(sequence.tokens) + count + guesses)
-        return sequence.drafts.guesses[:count], guesses
-
-    def must_wait(self, running: "list[Sequence]") -> bool:
-        """Whether no row may run ahead, because drafts are in flight or would pay.
-
-        Where a span starts depends on how many drafts were accepted, and its own drafts follow from
-        the token being sampled. All streams wait together, or those with drafts would get only
-        every other step.
-        """
-        if self._config.speculation is None:
-            return False
-        streams = [sequence for sequence in running if not sequence.is_prefilling]
-        rows, room = len(streams), self._config.step_tokens - len(streams)
-        return any(
-            sequence.scheduled > len(sequence.tokens)
-            or any(self._choose(sequence, rows, rows, room))
-            for sequence in streams
-        )
-
-    def _choose(self, sequence: "Sequence", rows: int, spans: int, room: int) -> tuple[int, int]:
-        """How many drafts to verify, and how many guesses to ask for."""
-        speculation, record, known = self._config.speculation, sequence.drafts, len(sequence.tokens)
+        speculation, record = self._config.speculation, sequence.drafts
         assert speculation is not None
-        if speculation.draft is None:
-            record.guesses = lookup(sequence.tokens, speculation)
-        left = sequence.request.max_tokens - sequence.generated - 1
+        known = max(len(sequence.tokens), sequence.scheduled + 1)
+        left = sequence.longest - known - 1
         ahead = min(left, self._cache.room(sequence) - known)
         chance = record.odds.chance(self._odds.chance(FIRST_CHANCE))
         token_cost = 1 + self._config.balance_rows / rows
-        sound = sum(guess >= 0 for guess in record.guesses)
+        if speculation.draft is not None and known > len(sequence.tokens):
+            sound = record.asked
+        else:
+            # To run ahead with drafts, the worker must wait. So n-grams must have just matched.
+            sound = sum(guess >= 0 for guess in record.guesses)
         count, _ = _cheapest(min(sound, ahead, room), chance, token_cost, 1)
         guesses = 0
         # A prompt's last step asks for none, or its first token would wait for the draft's prefill.
@@ -126,6 +86,8 @@ class DraftPolicy:
             saving = token_cost - cost
             if saving > MARGIN * token_cost and saving * left > costs.catching_up * record.lag:
                 guesses, record.least_chance = most, guess_cost / (chance * cost)
+        self._cache.grow(sequence, known + count + guesses)
+        record.asked = guesses
         return count, guesses
 
     def learn(self, work: "Work", update: "Update") -> None:

@@ -20,14 +20,15 @@ from stanchion.core.work import (
     NO_DRAFTS,
     allowed_at,
     apply_results,
-    give_mask,
+    give_masks,
     make_work,
+    resolve_work,
     work_ahead,
 )
 from stanchion.types.errors import InvalidRequestError, RequestError, RequestFaultError
 from stanchion.types.moves import NO_MOVES, Moves
 from stanchion.types.request import Request
-from stanchion.types.step import Drawn, LateMasks
+from stanchion.types.step import SAMPLE, Drawn, LateMasks
 
 
 class Scheduler:
@@ -38,7 +39,7 @@ class Scheduler:
         self.adapters = AdapterSlots(config.adapter_slots, self.cache.seats)
         self.pictures = PictureSlots(config.picture_tokens)
         self._drafts = DraftPolicy(config, self.cache)
-        self._shares = Shares(config, self.cache, self.pictures, self._drafts)
+        self._shares = Shares(config, self.cache, self.pictures)
         self._updates: list[Update] = []
         self._seating = seating = Seating(
             config, self.cache, self.adapters, self.pictures, self._shares, self.stats, self._began
@@ -101,7 +102,19 @@ class Scheduler:
         self._masks.begin_step()
         self._shares_mask_time = True
         self._make_masks({work.sequence for work in works})
-        return LateMasks([give_mask(work, self.config.vocab_size) for work in works])
+        return LateMasks([mask for work in works for mask in self._give_masks(work)])
+
+    def _give_masks(self, work: Work) -> list[bytes | None]:
+        drafts = work.drafts if work.drafts and self._may_draft(work.sequence) else NO_DRAFTS
+        try:
+            return give_masks(work, drafts, self.config.vocab_size)
+        except Exception as error:  # from a draft's mask
+            self.fail(work.sequence, _constraint_fault(error))
+            return give_masks(work, NO_DRAFTS, self.config.vocab_size)
+
+    def _may_draft(self, sequence: Sequence) -> bool:
+        """Each draft needs a mask of its own."""
+        return not sequence.is_masked or self._masks.has_time
 
     def _ready(self) -> list[Sequence]:
         if restoring := self.offload.restoring:
@@ -136,24 +149,25 @@ class Scheduler:
         for sequence, count in shares.items():
             has_slots = sequence.adapter_slot or sequence.picture_slots
             moves = self._moves(sequence, count) if has_slots else NO_MOVES
-            if sequence.scheduled == len(sequence.tokens):
-                work = work_ahead(sequence, moves, config)
+            if count > 1:
+                self.cache.keep_checkpoints(sequence, count)
+            drafts = guesses = 0
+            if config.speculation and count >= sequence.gap:
+                spare = room if self._may_draft(sequence) else 0
+                drafts, guesses = self._drafts.plan(sequence, rows, len(shares), spare)
+            if sequence.scheduled >= len(sequence.tokens):
+                work = sequence.ahead = work_ahead(sequence, drafts, guesses, moves, config)
                 self.stats.rows_run_ahead += 1
             else:
-                if count > 1:
-                    self.cache.keep_checkpoints(sequence, count)
-                drafts, guesses = NO_DRAFTS, 0
-                if config.speculation and count == sequence.gap:
-                    drafts, guesses = self._drafts.plan(sequence, rows, len(shares), room)
-                if drafts and sequence.request.constraints and not self._masks.has_time:
-                    drafts = NO_DRAFTS  # each would need a mask
+                chosen = sequence.drafts.guesses[:drafts] if drafts else NO_DRAFTS
                 try:
-                    work = make_work(sequence, count, drafts, guesses, moves, config)
+                    work = make_work(sequence, count, chosen, guesses, moves, config)
                 except Exception as error:  # from a mask that was not made ahead
                     self.fail(sequence, _constraint_fault(error))
                     continue
-                room, count = room - len(work.drafts), count + len(work.drafts)
-            sequence.scheduled += count
+                drafts = len(work.drafts)
+            room -= drafts
+            sequence.scheduled += count + drafts
             sequence.in_flight += 1
             step.append(work)
         self._in_flight += len(step)
@@ -167,12 +181,18 @@ class Scheduler:
     def commit(self, work: Work, results: list[Drawn]) -> None:
         """Take in executed work. A sequence's work comes back in the order it was scheduled."""
         sequence, span = work.sequence, work.span
+        ahead = sequence.ahead if span.next_token == SAMPLE else None
+        if ahead:
+            sequence.ahead = None
+            if ahead.span.leeway:  # even if it has ended, to know how many results will come
+                resolve_work(ahead, work, results, self.config)
+                self.stats.rows_run_ahead += len(ahead.drafts)
         if sequence.ended:
             return self.discard(work)
         assert span.start == sequence.computed
-        if work.awaits_mask:  # its turn did not come, so the row is run again
+        if work.awaits_mask and work.draws[0].awaits_mask:  # its turn did not come
             sequence.scheduled = span.start
-            self.stats.void_rows += 1
+            self.stats.void_rows += len(span.tokens)
             return self.discard(work)
         sequence.in_flight -= 1
         self._in_flight -= 1
@@ -190,10 +210,12 @@ class Scheduler:
         if span.inserts:
             self.pictures.commit(work)
         if update.tokens:
-            self.cache.advance(sequence, known - 1)
-            sequence.scheduled = known - 1 + sequence.in_flight  # a row, if it ran ahead
+            # A relative span names the pages that its earliest start would have needed.
+            self.cache.advance(sequence, known - 1, known - (len(update.tokens) if ahead else 1))
+            sequence.scheduled = ahead.span.end if ahead else known - 1
         else:
-            self.cache.advance(sequence, min(span.end, known - 1))
+            computed = min(span.end, known - 1)
+            self.cache.advance(sequence, computed, computed)
             self.stats.prefill_chunks += not update.finish_reason
         self._seating.advanced(sequence, rows)
         if update.finish_reason:
@@ -202,6 +224,8 @@ class Scheduler:
 
     def discard(self, work: Work) -> None:
         """Take back work without its results: they are void, or its sequence or worker is gone."""
+        if work.sequence.ahead is work:
+            work.sequence.ahead = None
         work.sequence.in_flight -= 1
         self._in_flight -= 1
         if work.sequence.ended:

@@ -15,7 +15,7 @@ from stanchion.types.errors import RequestError
 from stanchion.types.moves import Moves
 from stanchion.types.pictures import Placement
 from stanchion.types.request import FinishReason, Request
-from stanchion.types.step import NO_SEAT, Draw, Drawn, Span
+from stanchion.types.step import NO_SEAT, Context, Draw, Drawn, Span
 
 
 @dataclass(eq=False, slots=True)
@@ -54,13 +54,14 @@ class Sequence:
         # The first position whose logits are still wanted. No cache hit may reach past it.
         self.next_row = len(self.tokens) - 1 if request.prompt_logprobs is None else 0
         self.computed = 0
-        self.scheduled = 0  # computed, or in a step that is in flight
+        self.scheduled = 0  # computed, or in a step that is in flight, as far as that may reach
         self.in_flight = 0  # steps
+        self.ahead: Work | None = None  # in flight, after a token that has yet to come back
         self.tables: list[PageTable] = []  # one for each cache group, while it holds pages
         self.whole_tables: list[array[int]] = []  # their pages, if all keep every position
         self.covered = 0  # a length that all its tables reach
         self.seat = NO_SEAT  # its number, while it holds pages
-        self.is_recalled = False  # an earlier draw in this seat left its history on the device
+        self.context: Context | None = None  # in that seat, once a draw has needed it
         self.adapter_slot: Slot | None = None
         self.picture_slots: dict[int, Slot] = {}  # by the picture's position
         self.checkpoints: list[int] = []  # lengths at which others are likely to resume; sorted
@@ -97,8 +98,8 @@ class Sequence:
 
     @property
     def can_run_ahead(self) -> bool:
-        """A step in flight samples its next token and no other, and that is not its last."""
-        return self.scheduled == len(self.tokens) < self.longest - 1
+        """A step in flight samples its next tokens, and cannot reach its last."""
+        return self.ahead is None and len(self.tokens) <= self.scheduled < self.longest - 1
 
     @property
     def needs_mask(self) -> bool:
@@ -139,10 +140,13 @@ class Sequence:
             self.append(token)
         self.next_row = len(self.tokens) - 1 if self.generated else max(self.next_row, scored)
 
-    def append(self, token: int) -> None:
+    def own_tokens(self) -> "array[int]":
         if self.tokens is self.request.prompt:
             self.tokens = self.tokens[:]
-        self.tokens.append(token)
+        return self.tokens
+
+    def append(self, token: int) -> None:
+        self.own_tokens().append(token)
         self.mask = None
 
     def key(self, block: int) -> bytes:
@@ -167,7 +171,7 @@ class Work:
     draws: list[Draw]
     drafts: list[int]  # the span's last tokens, which are guesses
     moves: Moves  # all that the span needs, so that it can run in any company
-    awaits_mask: bool = False  # as its one draw does; if it still does when it returns, it is void
+    awaits_mask: bool = False  # as a draw does; if its first still does when it returns, it is void
 
 
 @dataclass(slots=True)

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 
 from stanchion.core.cache import CacheManager
 from stanchion.core.config import SchedulerConfig
-from stanchion.core.drafts import DraftPolicy
 from stanchion.core.pictures import PictureSlots
 from stanchion.core.queue import by_priority, in_turns
 from stanchion.core.sequence import Flow, Sequence
@@ -28,13 +27,9 @@ def backlog(flow: Flow) -> float:
 
 class Shares:
     def __init__(
-        self,
-        config: SchedulerConfig,
-        cache: CacheManager,
-        pictures: PictureSlots,
-        drafts: DraftPolicy,
+        self, config: SchedulerConfig, cache: CacheManager, pictures: PictureSlots
     ) -> None:
-        self._config, self._cache, self._pictures, self._drafts = config, cache, pictures, drafts
+        self._config, self._cache, self._pictures = config, cache, pictures
         self._steps = 0
         self._behind: dict[Flow, None] = {}  # those that an even split would still be serving
 
@@ -52,7 +47,6 @@ class Shares:
         config, ranked = self._config, sorted(running, key=by_priority)
         # Steps in flight overlap by each taking a part of the streams, unless these run ahead.
         part = -(-len(ranked) // (1 if config.runs_ahead else config.steps_in_flight))
-        runs_ahead = config.runs_ahead and not self._drafts.must_wait(ranked)
         shares: dict[Sequence, int] = {}
         budget = config.step_tokens
         self._steps += 1
@@ -62,7 +56,7 @@ class Shares:
             for sequence in equals:
                 if sequence.scheduled < len(sequence.tokens):
                     (prompts if sequence.is_prefilling else streams).append(sequence)
-                elif runs_ahead and sequence.can_run_ahead:
+                elif config.runs_ahead and sequence.can_run_ahead:
                     streams.append(sequence)
             withheld = min(sum(prompt.gap for prompt in prompts), -(-budget // PROMPT_SHARE))
             budget -= self._serve_streams(shares, streams, min(part, budget - withheld))

@@ -3,6 +3,7 @@
 from array import array
 
 from stanchion.core.config import SchedulerConfig
+from stanchion.core.relative import ending_of, resolve
 from stanchion.core.sequence import Sequence, Update, Work
 from stanchion.types.errors import InvalidRequestError, RequestFaultError
 from stanchion.types.moves import NO_MOVES, NO_SLOT, Moves, merge_moves
@@ -13,17 +14,20 @@ from stanchion.types.step import (
     LAST_SAMPLED,
     NO_TOKEN,
     NOT_FINITE,
-    RECALLED,
     SAMPLE,
+    Context,
     Draw,
     Drawn,
     Insert,
+    LateMasks,
+    Leeway,
     Span,
     Step,
 )
 
 # Shared and never changed: lists that outlive a step are most of the garbage collector's work.
 AHEAD, NO_DRAFTS = [LAST_SAMPLED], list[int]()
+AWAITED = array("i", AHEAD).tobytes()
 
 
 def make_step(works: list[Work]) -> Step:
@@ -48,16 +52,14 @@ def make_work(
         given = range(max(start, sequence.next_row) + 1, min(end + 1, len(tokens)))
         draws = [Draw(GREEDY, position, tokens[position], top, b"", b"") for position in given]
     if end == len(tokens):
-        # A draft's draws extend the history, so they need it whole.
-        history = _history(sequence, drafts, config.recalls and not guesses)
-        sampled = _sampling_draws(sequence, drafts, history, config.vocab_size)
+        sampled = _sampling_draws(sequence, drafts, config)
         draws += sampled
         drafts = drafts and drafts[: len(sampled) - 1]
     rows = tokens[start:end].tolist() + drafts
     span = Span(
         start,
         rows,
-        _tables(sequence, start + len(rows) + guesses),
+        _tables(sequence, start, start + len(rows) + guesses),
         len(draws),
         sequence.joined_in(start, end) if request.joined else (),
         _coordinates(sequence, start, start + len(rows)) if request.coordinates else b"",
@@ -71,8 +73,8 @@ def make_work(
     return Work(sequence, span, draws, drafts, moves)
 
 
-def _tables(sequence: Sequence, end: int) -> list["array[int]"]:
-    return sequence.whole_tables or [t.of_span(sequence.scheduled, end) for t in sequence.tables]
+def _tables(sequence: Sequence, start: int, end: int) -> list["array[int]"]:
+    return sequence.whole_tables or [t.of_span(start, end) for t in sequence.tables]
 
 
 def _inserts(sequence: Sequence, start: int, end: int) -> list[Insert]:
@@ -87,60 +89,106 @@ def _coordinates(sequence: Sequence, start: int, end: int) -> bytes:
     return given.tobytes() + array("i", later).tobytes()
 
 
-def work_ahead(sequence: Sequence, moves: Moves, config: SchedulerConfig) -> Work:
-    """The row of the token that is being sampled, which the worker fills in."""
-    request, awaits_mask, mask = sequence.request, sequence.is_masked, b""
+def work_ahead(
+    sequence: Sequence, drafts: int, guesses: int, moves: Moves, config: SchedulerConfig
+) -> Work:
+    """The row of the last token that is being sampled, and `drafts` guesses that will follow it."""
+    request, start, end = sequence.request, len(sequence.tokens), sequence.scheduled + 1 + drafts
+    awaits_mask, mask, slot = sequence.is_masked, b"", sequence.adapter_slot
     if request.constraints and not awaits_mask:
-        allowed = ANY_TOKEN
-        for constraint in request.constraints:
-            allowed &= constraint.allowed(range(sequence.generated + 1))  # only its length is read
-        mask = _pack(allowed, config.vocab_size)
-    start, slot = sequence.scheduled, sequence.adapter_slot
-    coordinates = _coordinates(sequence, start, start + 1) if request.coordinates else b""
-    tables, adapter = _tables(sequence, start + 1), slot.number if slot else NO_SLOT
+        first = _allowed_by_count(request, start + 1)
+        awaits_mask = end > start + 1 and first != _allowed_by_count(request, end)
+        mask = b"" if awaits_mask else _pack(first, config.vocab_size)
     span = Span(
-        start, AHEAD, tables, 1, (), coordinates, (), adapter, 0, SAMPLE, 0.0, sequence.seat
+        start,
+        AHEAD,
+        _tables(sequence, start, end + guesses),
+        1,
+        (),
+        _coordinates(sequence, start, start + 1) if request.coordinates else b"",
+        (),
+        slot.number if slot else NO_SLOT,
+        guesses,
+        SAMPLE,
+        sequence.drafts.least_chance,
+        sequence.seat,
+        Leeway(sequence.scheduled - start, drafts) if end > start + 1 else None,
     )
-    past = _history(sequence, AHEAD, config.recalls)
-    draw = Draw(request.sampler, start + 1, SAMPLE, request.top_logprobs, past, mask, awaits_mask)
+    draw = Draw(
+        request.sampler,
+        start + 1,
+        SAMPLE,
+        request.top_logprobs,
+        AWAITED if sequence.reads_history else b"",
+        mask,
+        awaits_mask,
+        sequence.context or _new_context(sequence, config),
+    )
     return Work(sequence, span, [draw], NO_DRAFTS, moves, awaits_mask)
 
 
-def give_mask(work: Work, vocab_size: int) -> bytes:
-    """The mask that it awaits, if that was made. It keeps it, in case it is repeated."""
-    if work.sequence.mask is None or work.sequence.ended:
-        return b""
-    mask = _pack(work.sequence.mask, vocab_size)
-    work.draws, work.awaits_mask = [work.draws[0].with_mask(mask)], False
-    return mask
+def resolve_work(ahead: Work, before: Work, results: list[Drawn], config: SchedulerConfig) -> None:
+    """Make relative work what the worker makes of it, given the results of the work before."""
+    ending = ending_of(before.span, before.draws, results)
+    ahead.span, ahead.draws = resolve(ahead.span, ahead.draws[0], ending, config.cache.groups)
+    ahead.drafts = ahead.span.tokens[1:]
 
 
-def _history(sequence: Sequence, later: list[int], may_recall: bool) -> bytes:
-    """For draws that sample after its known tokens, and after each of the `later` ones."""
-    if not sequence.reads_history:
-        return b""
-    if may_recall and sequence.is_recalled:
-        return RECALLED
-    sequence.is_recalled = sequence.tables[0].group.reach is None
-    return sequence.tokens.tobytes() + array("i", later).tobytes()
+def give_masks(work: Work, drafts: list[int], vocab_size: int) -> list[bytes | None]:
+    """For each draw that awaits one, as far as `drafts` go. It keeps them for a repeat."""
+    sequence, awaiting = work.sequence, sum([draw.awaits_mask for draw in work.draws])
+    masks: list[bytes | None] = []
+    if not (sequence.ended or sequence.needs_mask):
+        masks += _masks(sequence, drafts, vocab_size)[len(work.draws) - awaiting :]
+    masks += [None] * (awaiting - len(masks))
+    work.draws, work.awaits_mask = LateMasks(masks).given_to(work.draws), None in masks
+    return masks
 
 
-def _sampling_draws(
-    sequence: Sequence, drafts: list[int], history: bytes, vocab_size: int
-) -> list[Draw]:
-    request, known = sequence.request, len(sequence.tokens)
-    needs_drafts = drafts and request.constraints
-    tokens = sequence.tokens + array("i", drafts) if needs_drafts else sequence.tokens
-    draws = []
-    for position, draft in enumerate([*drafts, None], known):
-        allowed = sequence.mask if request.constraints else ANY_TOKEN
-        if allowed is None or position > known:
-            allowed = allowed_at(request, tokens, position)
-        mask = _pack(allowed, vocab_size)
-        draws.append(Draw(request.sampler, position, SAMPLE, request.top_logprobs, history, mask))
-        if draft is None or draft in request.stop_tokens or not allowed >> draft & 1:
-            break
+def _new_context(sequence: Sequence, config: SchedulerConfig) -> Context | None:
+    speculation = config.speculation
+    lookup = speculation if speculation and speculation.draft is None else None
+    if sequence.reads_history or (lookup and sequence.request.max_tokens > 1):
+        sequence.context = Context(sequence.own_tokens(), sequence.seat, lookup)
+    return sequence.context
+
+
+def _sampling_draws(sequence: Sequence, drafts: list[int], config: SchedulerConfig) -> list[Draw]:
+    context = sequence.context or _new_context(sequence, config)
+    request, known, draws = sequence.request, len(sequence.tokens), []
+    for count, mask in enumerate(_masks(sequence, drafts, config.vocab_size)):
+        history = b""
+        if sequence.reads_history:
+            history = array("i", [sequence.tokens[-1], *drafts[:count]]).tobytes()
+        top, position = request.top_logprobs, known + count
+        draws.append(Draw(request.sampler, position, SAMPLE, top, history, mask, False, context))
     return draws
+
+
+def _masks(sequence: Sequence, drafts: list[int], vocab_size: int) -> list[bytes]:
+    """After its known tokens, and after each draft that it could go on from."""
+    request, tokens, known = sequence.request, sequence.tokens, len(sequence.tokens)
+    allowed = sequence.mask if request.constraints else ANY_TOKEN
+    if allowed is None:
+        allowed = allowed_at(request, tokens, known)
+    masks = [_pack(allowed, vocab_size)]
+    try:
+        for draft in drafts:
+            if draft in request.stop_tokens or not allowed >> draft & 1:
+                break
+            tokens.append(draft)  # only for now, since a copy would grow with the context
+            allowed = allowed_at(request, tokens, len(tokens))
+            masks.append(_pack(allowed, vocab_size))
+    finally:
+        del tokens[known:]
+    return masks
+
+
+def _allowed_by_count(request: Request, position: int) -> int:
+    allowed = ANY_TOKEN
+    for constraint in request.constraints:
+        allowed &= constraint.allowed(range(len(request.prompt), position))  # it reads the length
+    return allowed
 
 
 def allowed_at(request: Request, tokens: "array[int]", position: int) -> int:
@@ -163,6 +211,8 @@ def apply_results(work: Work, results: list[Drawn]) -> Update:
     update, index = Update(sequence, [], []), 0
     drafts = iter(work.drafts) if work.drafts else None
     for draw in work.draws:
+        if draw.awaits_mask:  # there was no time for it, or its draft is forbidden
+            break
         drawn, index = results[index], index + 1
         if (token := drawn.token) == NOT_FINITE:
             update.error = RequestFaultError("the model's logits for this request are not finite")

@@ -158,7 +158,6 @@ def plan_steps(
         row_costs=rows,
         steps_in_flight=steps_in_flight + runs_ahead,
         runs_ahead=runs_ahead,
-        recalls=device.runs_ahead,
         prefix_caching=config.enable_prefix_caching,
         offloads=config.stores is not None,
         clock=threads.clock,

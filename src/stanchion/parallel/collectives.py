@@ -62,6 +62,11 @@ class Collectives:
         self._all_gather(shares)
         torch.sum(shares, 0, out=whole)  # adding zeros rounds nothing
 
+    def of_last_shard(self, table: list[list[int]]) -> list[list[int]]:
+        shares = torch.tensor([table] * self._shards, dtype=torch.int32, device=self._inbox.device)
+        self._all_gather(shares)
+        return shares[-1].tolist()
+
     def receive(self, rows: int) -> None:
         self._receive(self._inbox[:rows], self._rank.index - self._shards)
 

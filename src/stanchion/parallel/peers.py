@@ -17,6 +17,9 @@ class Peers(Protocol):
     def overlay(self, x: Any, out: Any) -> None:
         """Combine the tensor group's rows, each of which is zero in all shards but one."""
 
+    def of_last_shard(self, table: list[list[int]]) -> list[list[int]]:
+        """The one that the tensor group's last rank gave. All give tables of one shape."""
+
     # Stages hand over through mailboxes, so that a pass itself never waits for another stage,
     # and a back end may warm up or capture one on its own.
 
@@ -41,4 +44,4 @@ class Alone:
     def _unreachable(self, *arguments: Any) -> NoReturn:
         raise AssertionError("a model that is not split exchanges nothing")
 
-    gather = overlay = receive = read_inbox = write_outbox = send = _unreachable
+    gather = overlay = of_last_shard = receive = read_inbox = write_outbox = send = _unreachable

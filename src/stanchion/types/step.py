@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from stanchion.types.cache import CacheGroup
 from stanchion.types.moves import NO_SLOT, Moves
+from stanchion.types.speculation import Speculation
 
 LAST_SAMPLED = -3  # as a span's token, or a history's last: what the row before it sampled
-# As a whole history, if the first cache group keeps every position: that of the sequence's last
-# draw, which a device keeps by that group's slots, and then the row's own token.
-RECALLED = array("i", [LAST_SAMPLED]).tobytes()
 SAMPLE = -1  # as a target: draw the token
 NOT_FINITE = -1  # as a drawn token: the logits hold NaN or infinity
 NO_TOKEN = -2  # as a drawn token: the mask allows nothing
 NO_SEAT = -1
 AXES = 3  # of a row's coordinates
+TOKEN_BYTES = array("i").itemsize
 
 # Any integers will do. The wire reads the type at run time, and an array crosses it as raw bytes.
 if TYPE_CHECKING:
@@ -30,6 +29,16 @@ class Insert(NamedTuple):
 
     position: int
     slot: int
+
+
+class Leeway(NamedTuple):
+    """Makes a span of one row relative: it goes on from where its seat's last span ended.
+
+    Its `start` holds if that one accepts no draft, and its tables cover the latest start too.
+    """
+
+    slack: int  # the drafts that may yet be accepted
+    drafts: int  # the most of that span's guesses that it verifies, each with a draw like its own
 
 
 @dataclass(slots=True)  # never changed, but a frozen one is slow to make
@@ -52,6 +61,7 @@ class Span:
     # Its sequence's number among those that hold pages. If a later span in that seat has the very
     # same object as its first table, the table has only grown, so its readers may keep a copy.
     seat: int = NO_SEAT
+    leeway: Leeway | None = None
 
     @property
     def end(self) -> int:
@@ -87,6 +97,15 @@ class Sampler:
 GREEDY = Sampler()
 
 
+@dataclass(eq=False, frozen=True, slots=True)
+class Context:
+    """A seated sequence's known tokens. They only grow, so its readers may keep a copy."""
+
+    tokens: "array[int]"
+    seat: int
+    lookup: Speculation | None = None  # asks for n-gram guesses with every sampled token
+
+
 @dataclass(slots=True)  # as Span is
 class Draw:
     """What to do with one row of logits: sample a token, or score the one that is given."""
@@ -95,12 +114,29 @@ class Draw:
     position: int  # of the token that the row predicts
     target: int  # that token, or SAMPLE
     top_logprobs: int
-    history: bytes  # int32 tokens to penalise; those from `position` on are ignored
+    # int32 tokens to penalise, or empty for no penalties. With a context they are only the last
+    # ones before `position`. Without, those from `position` on are ignored.
+    history: bytes
     mask: bytes  # bit i allows token i; empty allows all
     awaits_mask: bool = False  # it follows from a token that is being sampled: see LateMasks
+    context: Context | None = None
 
-    def with_mask(self, mask: bytes) -> "Draw":
-        return Draw(self.sampler, self.position, self.target, self.top_logprobs, self.history, mask)
+    def at(self, position: int, history: bytes) -> "Draw":
+        top, mask, awaits = self.top_logprobs, self.mask, self.awaits_mask
+        return Draw(self.sampler, position, self.target, top, history, mask, awaits, self.context)
+
+    def with_mask(self, mask: bytes | None) -> "Draw":
+        """It goes on awaiting one that was not made."""
+        if mask is None:
+            return self
+        top, past = self.top_logprobs, self.history
+        return Draw(self.sampler, self.position, self.target, top, past, mask, False, self.context)
+
+    def with_whole_history(self) -> "Draw":
+        if self.context is None or not self.history:
+            return self
+        known = self.context.tokens[: self.position - len(self.history) // TOKEN_BYTES]
+        return self.at(self.position, known.tobytes() + self.history)
 
 
 class Drawn(NamedTuple):
@@ -134,7 +170,8 @@ class Step:
         for index, group in enumerate(groups):
             for span in self.spans:
                 pages = group.first_page(span.start) + len(span.tables[index])
-                if pages * group.page_size < span.start + len(span.tokens) + span.guesses:
+                rows = len(span.tokens) + span.guesses + (sum(span.leeway) if span.leeway else 0)
+                if pages * group.page_size < span.start + rows:
                     raise ValueError("a span's pages do not cover it")
         if len(self.draws) != scored:
             raise ValueError("each scored row needs one draw")
@@ -144,12 +181,12 @@ class Step:
 class LateMasks:
     """Follows a step with draws that await masks, and arrives while its forward pass runs.
 
-    It has one for each of them, in order, or else none. A draw that gets an empty one is made all
-    the same, and the scheduler knows whether to take its result.
+    It has one for each of them once relative spans are resolved, in order, or else none. A draw
+    whose mask was not made is drawn all the same, but neither it nor those after it stand.
     """
 
-    masks: list[bytes]
+    masks: list[bytes | None]
 
     def given_to(self, draws: list[Draw]) -> list[Draw]:
         masks = iter(self.masks)
-        return [draw.with_mask(next(masks, b"")) if draw.awaits_mask else draw for draw in draws]
+        return [draw.with_mask(next(masks, None)) if draw.awaits_mask else draw for draw in draws]

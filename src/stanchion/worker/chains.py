@@ -5,9 +5,9 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from stanchion.types.step import SAMPLE, Draw, Drawn, Span
+from stanchion.core.relative import last_standing
+from stanchion.types.step import SAMPLE, TOKEN_BYTES, Draw, Drawn, Span
 
-TOKEN_BYTES = array("i").itemsize
 LEAST_MIN_P = 1e-4  # rarer tokens almost never win, and their noise is most of a draw's cost
 
 
@@ -40,26 +40,26 @@ class Chain:
     def next_draw(self, mask: bytes) -> Draw:
         """The draw that the target will make if the guesses so far are right: its noise too."""
         assert self.draw is not None
-        later, history = [self.next_token, *self.guesses], self.draw.history
-        if history:
-            history = history[: self.draw.position * TOKEN_BYTES] + array("i", later).tobytes()
-        sampler = replace(self.draw.sampler, min_p=max(self.draw.sampler.min_p, LEAST_MIN_P))
-        return Draw(sampler, self.draw.position + len(later), SAMPLE, 0, history, mask)
+        draw, later = self.draw, [self.next_token, *self.guesses]
+        if history := draw.history:  # which may end in LAST_SAMPLED
+            history = history[:-TOKEN_BYTES] + array("i", [self.tokens[-1], *later]).tobytes()
+        sampler = replace(draw.sampler, min_p=max(draw.sampler.min_p, LEAST_MIN_P))
+        position = draw.position + len(later)
+        return Draw(sampler, position, SAMPLE, 0, history, mask, context=draw.context)
 
 
 def chains_of(
     spans: list[Span], draws: Sequence[Draw], results: Sequence[Drawn]
 ) -> Iterator[Chain]:
-    """Rows stand up to the first whose sampled token is not the span's next, as in the commit."""
     first_row = first_draw = 0
     for span in spans:
-        count, following = len(span.tokens), [*span.tokens[1:], span.next_token]
+        count, own = len(span.tokens), slice(first_draw, first_draw + span.scored)
         chain = Chain(span, range(first_row, first_row + count), max(0, span.next_token))
-        for index, row in enumerate(range(count - span.scored, count), first_draw):
-            if draws[index].target == SAMPLE and (token := results[index].token) != following[row]:
-                chain.rows, chain.next_token = chain.rows[: row + 1], max(0, token)
-                if span.guesses and token >= 0:
-                    chain.result, chain.draw = index, draws[index]
-                break
+        last = first_draw + last_standing(span, draws[own], results[own])
+        if span.scored and draws[last].target == SAMPLE:
+            chain.rows = chain.rows[: count - (own.stop - 1 - last)]
+            chain.next_token = max(0, results[last].token)
+            if span.guesses and results[last].token >= 0:
+                chain.result, chain.draw = last, draws[last]
         yield chain
-        first_row, first_draw = first_row + count, first_draw + span.scored
+        first_row, first_draw = first_row + count, own.stop

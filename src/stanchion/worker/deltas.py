@@ -1,8 +1,8 @@
 """Steps cross the socket without what the worker has heard before, so they do not grow.
 
-Both ends remember each seat's block table and sampler, and see the same steps in the same order.
-What comes out is the whole step again, so nothing else knows: a step that fails is repeated as
-any other is. A new worker needs a new encoder.
+Both ends remember each seat's block table, sampler and context, and see the same steps in the same
+order. What comes out is the whole step again, so nothing else knows: a step that fails is repeated
+as any other is. A new worker needs a new encoder.
 """
 
 from array import array
@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stanchion.types.step import GREEDY, Draw, PageIds, Sampler, Span, Step
-from stanchion.worker.wire import Execute, SentDraw, SentSpan
+from stanchion.types.step import GREEDY, Context, Draw, PageIds, Sampler, Span, Step
+from stanchion.worker.wire import Execute, SentContext, SentDraw, SentSpan
 
 
 @dataclass(slots=True)
@@ -21,6 +21,8 @@ class Told:
     table: Sequence[int] = ()
     pages: int = 0  # of that table, which may have grown since
     sampler: Sampler = GREEDY
+    context: Context | None = None
+    tokens: int = 0  # of that context
 
 
 class StepEncoder:
@@ -39,17 +41,24 @@ class StepEncoder:
                 SentSpan(
                     span.start, span.tokens, kept, added, others, span.scored, tuple(span.joined),
                     span.coordinates, tuple(span.inserts), span.adapter, span.guesses,
-                    span.next_token, span.least_chance, span.seat,
+                    span.next_token, span.least_chance, span.seat, span.leeway,
                 )
             )  # fmt: skip
             for _ in range(span.scored):
                 draw = next(unsent)
                 sampler = None if draw.sampler is told.sampler else draw.sampler
                 told.sampler = draw.sampler
+                news: SentContext | bytes | None = None
+                if context := draw.context:
+                    if context is told.context:
+                        news = context.tokens[told.tokens :].tobytes()
+                    else:
+                        news = SentContext(context.tokens.tobytes(), context.lookup)
+                    told.context, told.tokens = context, len(context.tokens)
                 draws.append(
                     SentDraw(
                         span.seat, sampler, draw.position, draw.target, draw.top_logprobs,
-                        draw.history, draw.mask, draw.awaits_mask,
+                        draw.history, draw.mask, draw.awaits_mask, news,
                     )
                 )  # fmt: skip
         return Execute(spans, draws, step.moves)
@@ -58,6 +67,7 @@ class StepEncoder:
 class StepDecoder:
     def __init__(self) -> None:
         self._tables: dict[int, array[int]] = {}
+        self._contexts: dict[int, Context] = {}
         self._samplers: defaultdict[int, Sampler] = defaultdict(lambda: GREEDY)
 
     def decode(self, sent: Execute) -> Step:
@@ -73,17 +83,24 @@ class StepDecoder:
                 Span(
                     span.start, span.tokens, tables, span.scored, span.joined, span.coordinates,
                     span.inserts, span.adapter, span.guesses, span.next_token, span.least_chance,
-                    span.seat,
+                    span.seat, span.leeway,
                 )
             )  # fmt: skip
         draws, samplers = [], self._samplers
         for draw in sent.draws:
             if draw.sampler is not None:
                 samplers[draw.seat] = draw.sampler
+            context, news = None, draw.context
+            if type(news) is bytes:
+                context = self._contexts[draw.seat]
+                context.tokens.frombytes(news)
+            elif type(news) is SentContext:
+                context = Context(array("i", news.tokens), draw.seat, news.lookup)
+                self._contexts[draw.seat] = context
             draws.append(
                 Draw(
                     samplers[draw.seat], draw.position, draw.target, draw.top_logprobs,
-                    draw.history, draw.mask, draw.awaits_mask,
+                    draw.history, draw.mask, draw.awaits_mask, context,
                 )
             )  # fmt: skip
         return Step(spans, draws, sent.moves)

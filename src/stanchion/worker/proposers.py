@@ -6,7 +6,7 @@ Nothing here need be exact: a wrong guess costs time, and changes no token.
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -72,10 +72,15 @@ class Proposer(ABC):
         self._cache = replace(cache, groups=groups, pages=pages)
         self._backend.allocate(with_spare_pages(self._cache))
 
+    def rests_through(self, spans: list[Span]) -> bool:
+        """Whether it can follow this pass without a device, and so at any later time."""
+        return False
+
     def follow(
-        self, target: Backend, spans: list[Span], draws: list[Draw], results: list[Drawn]
+        self, target: Backend, spans: list[Span], draws: list[Draw], drawn: Iterable[Drawn]
     ) -> list[Drawn]:
         """The results of the target's last pass, with the guesses that its spans asked for."""
+        results = list(drawn)
         chains = list(chains_of(list(map(self._filled_in, spans)), draws, results))
         self._sampled.update((chain.span.seat, chain.next_token) for chain in chains)
         try:
@@ -167,6 +172,9 @@ class LaggingProposer(Proposer):
     def allocate(self, cache: CacheShape) -> None:
         super().allocate(cache)
         self._ledger = Ledger(cache.pages[0], cache.groups[0].page_size)
+
+    def rests_through(self, spans: list[Span]) -> bool:
+        return not any(span.guesses for span in spans)
 
     def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], None]:
         ledger, feeds, budget = self._ledger, [], self._device.step_tokens

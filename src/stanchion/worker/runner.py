@@ -27,6 +27,8 @@ from stanchion.types.moves import Moves
 from stanchion.types.step import NOT_FINITE, Draw, Drawn, LateMasks, Span, Step, count_rows
 from stanchion.types.transfer import Receipt, Transfer
 from stanchion.types.worker import Device, Rank, WorkerConfig
+from stanchion.worker.backlog import Backlog
+from stanchion.worker.endings import Endings
 from stanchion.worker.offload import PageStores
 from stanchion.worker.passes import cut_into_passes, scored_rows, with_spare_pages
 from stanchion.worker.pictures import Pictures
@@ -50,6 +52,7 @@ class Runner:
             share = DraftShare(model, draft, config.draft.choice.tensor_size, rank, self._peers)
             self._proposer = make_proposer(share, weights, replace(config, threads=threads))
             model, cache_groups = share.target, functools.partial(share.cache_groups)
+        self._backlog = Backlog()
         self._emits = model.emits
         self._adapters: dict[int, bytes] = {}  # the digest of what each slot holds
         self._deltas_read = 0
@@ -96,6 +99,9 @@ class Runner:
 
     def allocate(self, cache: CacheShape) -> None:
         self._cache = cache
+        draft = self._config.draft
+        is_apart = draft is not None and draft.choice.tensor_size < self._rank.grid.tensor_size
+        self._endings = Endings(cache.groups, self._peers.of_last_shard if is_apart else None)
         self._backend.allocate(with_spare_pages(cache))
         if self._proposer:
             self._proposer.allocate(cache)
@@ -105,6 +111,7 @@ class Runner:
 
     def transfer(self, transfer: Transfer) -> Receipt:
         assert self._stores is not None
+        self._backlog.finish()  # a resting draft's part of the pages
         return self._stores.transfer(transfer)
 
     def execute(self, step: Step) -> list[Drawn]:
@@ -120,6 +127,9 @@ class Runner:
         """
         step.validate(self._cache.groups)
         self._move(step.moves)
+        if any(map(attrgetter("leeway"), step.spans)):
+            self._backlog.finish()
+            step = self._endings.resolve(step)
         masked = functools.cache(lambda: await_masks().given_to(step.draws))
         while True:
             limits = self._backend.max_rows, self._backend.max_draws
@@ -141,22 +151,34 @@ class Runner:
             self._pictures.move(moves.pictures)
 
     def _queue_passes(self, step: Step, masked: Callable[[], list[Draw]]) -> Iterator[Drawn]:
-        taken, results = slice(0, 0), list[Iterable[Drawn]]()
+        taken, draws, results = slice(0, 0), step.draws, list[Iterable[Drawn]]()
         for spans in cut_into_passes(step.spans, self._cache, self._backend.max_rows):
             self._forward(spans)
             scored = scored_rows(spans) if self._rank.is_last_stage else []
             taken, most = slice(taken.stop, taken.stop + len(scored)), self._backend.max_draws
-            own = step.draws[taken]
-            if any(map(attrgetter("awaits_mask"), own)):
-                own = masked()[taken]
+            if any(map(attrgetter("awaits_mask"), draws[taken])):
+                draws = masked()
+            own = draws[taken]
             batches = (slice(first, first + most) for first in range(0, len(scored), most))
             drawn: Iterable[Drawn] = itertools.chain(
                 *[self._answer(scored[b], own[b]) for b in batches]
             )
-            if self._proposer:
-                drawn = self._proposer.follow(self._backend, spans, own, list(drawn))
-            results.append(drawn)
-        return itertools.chain.from_iterable(results)
+            results.append(self._with_guesses(spans, own, drawn))
+        whole = itertools.chain.from_iterable(results)
+        if self._rank.is_last_stage and (self._config.draft or _looks_up(draws)):
+            return self._backlog.add(lambda: self._endings.note(step.spans, draws, whole))
+        return whole
+
+    def _with_guesses(
+        self, spans: list[Span], draws: list[Draw], drawn: Iterable[Drawn]
+    ) -> Iterable[Drawn]:
+        if not self._proposer:
+            return drawn
+        follow = functools.partial(self._proposer.follow, self._backend, spans, draws, drawn)
+        if self._proposer.rests_through(spans):
+            return self._backlog.add(follow)
+        self._backlog.finish()
+        return follow()
 
     def _answer(self, rows: list[int], draws: list[Draw]) -> Iterable[Drawn]:
         if self._emits:
@@ -170,6 +192,10 @@ class Runner:
         self._backend.forward(spans, given)
         if not self._rank.is_last_stage:
             self._peers.send(count_rows(spans))
+
+
+def _looks_up(draws: list[Draw]) -> bool:
+    return any(draw.context.lookup for draw in draws if draw.context)
 
 
 def _emitted(vector: Floats) -> Drawn:

@@ -7,7 +7,8 @@ import msgspec
 
 from stanchion.types.cache import CacheShape
 from stanchion.types.moves import Moves
-from stanchion.types.step import Drawn, Insert, LateMasks, PageIds, Sampler
+from stanchion.types.speculation import Speculation
+from stanchion.types.step import Drawn, Insert, LateMasks, Leeway, PageIds, Sampler
 from stanchion.types.transfer import Receipt, Transfer
 from stanchion.types.worker import Device, WorkerConfig
 
@@ -46,6 +47,12 @@ class SentSpan(msgspec.Struct, array_like=True, gc=False):
     next_token: int
     least_chance: float
     seat: int
+    leeway: Leeway | None
+
+
+class SentContext(msgspec.Struct, array_like=True, gc=False):
+    tokens: bytes  # int32
+    lookup: Speculation | None
 
 
 class SentDraw(msgspec.Struct, array_like=True, gc=False):
@@ -59,6 +66,7 @@ class SentDraw(msgspec.Struct, array_like=True, gc=False):
     history: bytes
     mask: bytes
     awaits_mask: bool
+    context: SentContext | bytes | None  # a new one, or the tokens that its seat's has gained
 
 
 class Execute(Message):

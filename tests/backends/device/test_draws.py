@@ -2,6 +2,8 @@
 
 import math
 import random
+from array import array
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -13,7 +15,7 @@ from stanchion.backends.device.sampling import draw_tokens, read_results
 from stanchion.backends.native.kernels import load_kernels
 from stanchion.backends.triton import sampling
 from stanchion.backends.triton.kernels import TritonKernels
-from stanchion.types.step import LAST_SAMPLED, NO_TOKEN, NOT_FINITE, SAMPLE, Drawn, Span
+from stanchion.types.step import LAST_SAMPLED, NO_TOKEN, NOT_FINITE, SAMPLE, Context, Drawn, Span
 from tests.backends.device.support import OnTensors, on_both
 from tests.backends.native.test_sampling import make_draw
 from tests.support.tiny import token_ids
@@ -81,22 +83,23 @@ def test_many_programs_read_a_row_and_one_goes_back_to_little_of_it(monkeypatch,
 
 
 @on_both
-def test_a_recalled_history_is_the_one_that_was_sent_with_the_row_added(tiny, backend):
+def test_a_kept_history_is_its_context_and_then_the_draws_own_tokens(tiny, backend):
     name, backend, ids = backend, OnTensors(tiny, backend).backend, token_ids(30)
     settings = {"repetition_penalty": 0.1, "frequency_penalty": -1, "prompt_length": 12}
 
-    def tokens(start, end, history):
+    def tokens(start, end, history, context=None):
         """Of a sequence that penalises, among others that do and do not."""
         backend.forward([Span(0, [7], [[0]], 1), Span(start, ids[start:end], [[4, 2, 9, 1]], 1)])
         draws = [make_draw(history=[7], position=1, **settings), make_draw()]
-        draws.insert(1, make_draw(history=history, position=end, **settings))
+        own = make_draw(history=history, position=end, **settings)
+        draws.insert(1, replace(own, context=context))
         return [row.token for row in backend.draw([0, end - start, 0], draws)]
 
     tokens(0, 13, [])
-    backend.passes._histories.zero_()  # as for pages that were restored
-    tokens(13, 14, ids[:14])
+    context = Context(array("i", ids), 0)
+    tokens(13, 14, [1, 2, 3], context)  # which the next draw must not see
     later = range(14, 30 if name == "torch" else 18)  # the interpreter is slow
-    recalled = [tokens(at, at + 1, [LAST_SAMPLED]) for at in later]
+    recalled = [tokens(at, at + 1, [LAST_SAMPLED], context) for at in later]
     assert recalled == [tokens(at, at + 1, ids[: at + 1]) for at in later]
     assert recalled != [tokens(at, at + 1, ids[13:14]) for at in later]
 

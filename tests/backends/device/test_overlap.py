@@ -77,7 +77,7 @@ def test_the_next_step_is_queued_while_the_results_of_this_one_are_awaited(
         send(
             step(0, PROMPT, PROMPT),
             step(4, [LAST_SAMPLED], [*PROMPT, LAST_SAMPLED]),
-            step(5, [LAST_SAMPLED], [LAST_SAMPLED]),  # the device recalls the rest
+            step(5, [LAST_SAMPLED], [*PROMPT, wanted[0].token, LAST_SAMPLED]),
             step(0, [10**6], PROMPT),
         )
         assert queued.acquire(timeout=60) and queued.acquire(timeout=30)
@@ -119,7 +119,7 @@ def test_a_draft_model_follows_the_rows_that_ran_ahead_while_it_did_not_pay(tiny
     asked = {"method": "draft_model", "model": str(tiny), "num_speculative_tokens": 2}
     config = EngineConfig(model=str(tiny), speculative_config=asked)
     draft = LaunchPlan(config).draft.identify(identify(tiny))
-    steps = {"runs_ahead": True, "recalls": True, "steps_in_flight": 2, "balance_rows": 2}
+    steps = {"runs_ahead": True, "steps_in_flight": 2, "balance_rows": 2}
     engine = OnTensors(tiny, "torch", {"draft": draft}, speculation=config.speculation, **steps)
     sampler = Sampler(seed=1, temperature=1, presence_penalty=-2, prompt_length=len(PROMPT))
     long = Request(PROMPT, sampler, 24)

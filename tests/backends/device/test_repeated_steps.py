@@ -70,7 +70,7 @@ def test_repeats_and_preemptions_leave_tables_histories_and_masks_right(tiny, mo
     calm = OnTensors(tiny, "torch").run(requests)
     monkeypatch.setattr(passes, "GRAPH_PAGES", 40)  # so that the tables often start over
     monkeypatch.setattr(tables, "SPARE_PAGES", 1)
-    steps = {"runs_ahead": True, "recalls": True, "steps_in_flight": 2, "step_tokens": 20}
+    steps = {"runs_ahead": True, "steps_in_flight": 2, "step_tokens": 20}
     replies, events = run_with_faults(OnTensors(tiny, "torch", tokens=128, **steps), requests, rng)
     assert replies == [[row.token for row in reply] for reply in calm]
     assert all(events[name] for name in ("before", "after", "late_masks", "preemptions", "hits"))
@@ -85,7 +85,7 @@ def test_drafts_and_rows_that_got_no_mask_change_no_token_beside_windows_and_sta
     few = {"bias_ids": ids, "bias_values": biases, "presence_penalty": 0, "frequency_penalty": -0.3}
     requests = [replace(own, sampler=replace(own.sampler, **few)) for own in requests]
     calm = OnTensors(folder, "torch").run(requests)
-    steps = {"runs_ahead": True, "recalls": True, "steps_in_flight": 2, "balance_rows": 32}
+    steps = {"runs_ahead": True, "steps_in_flight": 2, "balance_rows": 32}
     steps |= {"speculation": Speculation(2, 2, 3), "clock": itertools.count(0, 0.04).__next__}
     engine = OnTensors(folder, "torch", tokens=256, **steps)
     replies, events = run_with_faults(engine, requests, rng)

@@ -55,7 +55,7 @@ def test_a_decode_uploads_as_much_at_any_context(tiny, monkeypatch):
         return upload(self, *arrays)
 
     def decodes(context):
-        engine, sampler = OnTensors(tiny, "torch", recalls=True), Sampler(repetition_penalty=1.2)
+        engine, sampler = OnTensors(tiny, "torch"), Sampler(repetition_penalty=1.2)
         execute, sizes = engine.runner.execute, []
 
         def measured(step):
@@ -77,5 +77,5 @@ def test_tables_that_do_not_fit_travel_with_their_pass(tiny, monkeypatch):
     request = Request(token_ids(30), Sampler(seed=1, temperature=1, presence_penalty=-2), 12)
     wanted = OnTensors(tiny, "torch").run([request])
     monkeypatch.setattr(passes, "GRAPH_PAGES", 3)
-    engine = OnTensors(tiny, "torch", recalls=True)
+    engine = OnTensors(tiny, "torch")
     assert engine.run([request]) == wanted and not engine.backend.passes._tables.pages.any()

@@ -14,9 +14,9 @@ from stanchion.backends.device.accelerator import Accelerator
 from stanchion.backends.device.adapters import Adapters
 from stanchion.backends.device.batch import Batch, BatchPacker, Bounds, Resident, check_range
 from stanchion.backends.device.binding import Binder
-from stanchion.backends.device.kernels import KeptTokens, Kernels
+from stanchion.backends.device.kernels import Kernels
 from stanchion.backends.device.layers import Layers
-from stanchion.backends.device.penalties import Recall
+from stanchion.backends.device.penalties import Histories
 from stanchion.backends.device.sampling import draw_tokens, read_results
 from stanchion.backends.device.tables import ResidentTables
 from stanchion.backends.device.weights import Weights
@@ -70,10 +70,9 @@ class Passes:
         # For each slot of the first group, and then NO_SLOT: the token last drawn from its row.
         slots = cache.pages[0] * cache.groups[0].page_size if cache.groups else 0
         self._sampled = self._zeros(slots + 1, dtype=torch.int32)
-        keeps_all = bool(slots) and cache.groups[0].reach is None
-        self._histories = torch.zeros_like(self._sampled) if keeps_all else None
+        self._histories = Histories(accelerator)
         self._tables = None
-        if keeps_all:
+        if slots and cache.groups[0].reach is None:
             self._tables = ResidentTables(accelerator, GRAPH_PAGES, cache.pages[0])
         # Every pass ends in these, so that a graph has no output of its own.
         rows = pass_rows(program, accelerator)
@@ -166,8 +165,6 @@ class Passes:
         sent, rows = batch.tokens, len(batch.tokens)
         awaited = self._sampled.index_select(0, (-1 - sent).clamp(min=0))
         tokens = torch.where(sent < 0, awaited, sent, out=self._tokens[:rows])
-        if self._histories is not None:
-            self._histories[batch.tables[0].slots.long()] = tokens
         given = None if self.given is None else self.given[:rows]
         batch = replace(batch, tokens=tokens, given=given)
         self.hidden[:rows] = self._body(self._routed(batch), None)
@@ -194,13 +191,13 @@ class Passes:
 
     def draw(self, rows: list[int], draws: list[Draw]) -> Callable[[], list[Drawn]]:
         """Queues the work, and returns a function that waits for the results."""
-        on_host, recall = self._checked(rows), None
+        on_host = self._checked(rows)
         own = self._packed.groups[0].take(on_host)
         chosen, slots = self._accelerator.upload(on_host, own.slots(own.positions))
         logits, inputs = self.head(chosen), self._tokens[chosen]
-        if self._histories is not None:
-            recall = Recall(KeptTokens(self._histories, self._batch.tables[0].pages, own.size), own)
-        tokens, table = draw_tokens(self._kernels, self._accelerator, logits, inputs, draws, recall)
+        tokens, table = draw_tokens(
+            self._kernels, self._accelerator, logits, inputs, draws, self._histories
+        )
         # A row with no token has ended its request, and whatever follows from it is discarded.
         self._sampled[slots] = tokens.clamp(min=0)
         download = self._accelerator.download(table)

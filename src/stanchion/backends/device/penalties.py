@@ -1,80 +1,92 @@
-"""What the penalties' kernel reads: each draw's history, as it was sent or as it is remembered."""
+"""What the penalties' kernel reads. Histories stay on the device, and draws send their ends."""
 
-from typing import NamedTuple
+from array import array
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
 from stanchion.backends.device.accelerator import Accelerator
-from stanchion.backends.device.batch import HostRows, check_range
-from stanchion.backends.device.kernels import KeptTokens, Penalties
-from stanchion.backends.device.tiles import Integers, places_in_runs
-from stanchion.types.step import LAST_SAMPLED, RECALLED, Draw
+from stanchion.backends.device.batch import check_range
+from stanchion.backends.device.kernels import Penalties
+from stanchion.backends.device.tiles import places_in_runs
+from stanchion.types.step import LAST_SAMPLED, TOKEN_BYTES, Context, Draw
 
 FLOAT32 = np.finfo(np.float32)
 LEAST_FACTORS = np.array([FLOAT32.tiny, FLOAT32.min, FLOAT32.min])
+SPARE_TOKENS = 1024  # that a history may gain, beyond a quarter of its length, before it moves
 
 
-class Recall(NamedTuple):
-    """A pass keeps its rows' tokens, and a history that is sent fills in those before them.
-
-    A slot is only ever given the token that it caches, so a step may be repeated.
-    """
-
-    kept: KeptTokens
-    rows: HostRows  # one for each draw
+@dataclass(slots=True)
+class Place:
+    context: Context
+    origin: int
+    room: int
+    sent: int = 0  # of the context's tokens. What lies after them was some draw's own
 
 
-def upload_penalties(
-    accelerator: Accelerator,
-    inputs: Tensor,
-    draws: list[Draw],
-    vocab_size: int,
-    recall: Recall | None,
-) -> Penalties | None:
-    """`inputs` holds each row's own token. None if no draw has a history."""
-    histories = [draw.history for draw in draws]
-    if not any(histories):
-        return None
-    is_recalled = np.array([own == RECALLED for own in histories]) & bool(recall)
-    whole = [index for index in np.flatnonzero(~is_recalled).tolist() if histories[index]]
-    pieces = [memoryview(histories[index])[: 4 * draws[index].position] for index in whole]
-    sent = np.frombuffer(b"".join([*pieces, bytes(4)]), np.int32)  # never empty
-    check_range("penalised token", sent[sent != LAST_SAMPLED], vocab_size)
-    lengths = np.zeros(len(draws), np.int64)
-    lengths[whole] = [len(piece) // 4 for piece in pieces]
-    origins = lengths.cumsum() - lengths
-    if recall:
-        if whole:
-            _remember(accelerator, recall, sent[:-1], lengths)
-        origins = np.where(is_recalled, recall.rows.origins, origins)
-        lengths = np.where(is_recalled, recall.rows.positions + 1, lengths)
-    samplers = [draw.sampler for draw in draws]
-    factors = [
-        [sampler.repetition_penalty for sampler in samplers],
-        [sampler.frequency_penalty for sampler in samplers],
-        [sampler.presence_penalty for sampler in samplers],
-    ]
-    prompt_lengths = [sampler.prompt_length for sampler in samplers]
-    uploaded = accelerator.upload(
-        sent,
-        np.array([is_recalled, origins, lengths, prompt_lengths], np.int32).T,
-        np.array(factors).T.clip(LEAST_FACTORS, FLOAT32.max).astype(np.float32),
-    )
-    tokens, table, floats = uploaded
-    return Penalties(tokens, inputs, recall and recall.kept, table, floats, int(lengths.sum()))
+class Histories:
+    """Places are handed out in order. When none is left, all are taken back."""
 
+    def __init__(self, accelerator: Accelerator) -> None:
+        self._accelerator = accelerator
+        self._tokens = torch.zeros(1, dtype=torch.int32, device=accelerator.device)
+        self._places: dict[int, Place] = {}  # by seat
+        self._used = 0
 
-def _remember(
-    accelerator: Accelerator, recall: Recall, sent: NDArray[np.int32], lengths: Integers
-) -> None:
-    rows, positions = (
-        recall.rows.take(np.arange(len(lengths)).repeat(lengths)),
-        places_in_runs(lengths),
-    )
-    is_cached = (positions <= rows.positions) & (sent != LAST_SAMPLED)
-    slots, tokens = accelerator.upload(
-        rows.take(is_cached).slots(positions[is_cached]), sent[is_cached]
-    )
-    recall.kept.tokens[slots] = tokens
+    def penalties(self, inputs: Tensor, draws: list[Draw], vocab_size: int) -> Penalties | None:
+        """`inputs` holds each row's own token. None if no draw has a history."""
+        if not any(draw.history for draw in draws):
+            return None
+        # If this raises, some of the places are wrong, so they are kept only once it has not.
+        places, self._places = self._places, {}
+        runs, added = self._place(draws, places)
+        if self._used > len(self._tokens):
+            rooms = sum([place.room for place in places.values()])
+            self._used, places = 0, {}
+            runs, added = self._place(draws, places)
+            # Twice what all seats need, or those of one call would push out those of the next.
+            if (size := 2 * max(rooms, self._used)) > len(self._tokens):
+                self._tokens = self._tokens.new_zeros(size)
+        origins, kept, lengths = np.array(runs, np.int64).reshape(-1, 3).T
+        sent, samplers = np.frombuffer(added, np.int32), [draw.sampler for draw in draws]
+        check_range("penalised token", sent[sent != LAST_SAMPLED], vocab_size)
+        factors = [
+            [sampler.repetition_penalty for sampler in samplers],
+            [sampler.frequency_penalty for sampler in samplers],
+            [sampler.presence_penalty for sampler in samplers],
+        ]
+        prompt_lengths = [sampler.prompt_length for sampler in samplers]
+        entries, tokens, table, floats = self._accelerator.upload(
+            (origins + kept).repeat(lengths - kept) + places_in_runs(lengths - kept),
+            sent,
+            np.array([np.zeros_like(origins), origins, lengths, prompt_lengths], np.int32).T,
+            np.array(factors).T.clip(LEAST_FACTORS, FLOAT32.max).astype(np.float32),
+        )
+        self._tokens[entries] = tokens
+        self._places = places
+        return Penalties(self._tokens, inputs, None, table, floats, int(lengths.sum()))
+
+    def _place(self, draws: list[Draw], places: dict[int, Place]) -> tuple[list[int], "array[int]"]:
+        """For each history its origin, how much of it is there and its length; and all the rest."""
+        runs, added = list[int](), array("i")
+        for draw in draws:
+            context, length = draw.context, draw.position
+            if context is None or not draw.history:
+                whole = draw.history[: length * TOKEN_BYTES]
+                runs += self._used, 0, len(whole) // TOKEN_BYTES
+                self._used += runs[-1]
+                added.frombytes(whole)
+                continue
+            place, known = places.get(context.seat), length - len(draw.history) // TOKEN_BYTES
+            if place is None or place.context is not context or place.room < length:
+                room = length + length // 4 + SPARE_TOKENS
+                place = places[context.seat] = Place(context, self._used, room)
+                self._used += room
+            kept = place.sent if place.sent < known else known
+            runs += place.origin, kept, length
+            added += context.tokens[kept:known]
+            added.frombytes(draw.history)
+            place.sent = known
+        return runs, added

@@ -13,7 +13,7 @@ from torch import Tensor
 from stanchion.backends.device.accelerator import Accelerator
 from stanchion.backends.device.batch import check_range
 from stanchion.backends.device.kernels import DrawSettings, Kernels
-from stanchion.backends.device.penalties import FLOAT32, Recall, upload_penalties
+from stanchion.backends.device.penalties import FLOAT32, Histories
 from stanchion.types.step import SAMPLE, Draw, Drawn
 
 # SplitMix64, as in csrc/kernels/sample.cpp. Token t's noise is the scramble of key + ODD * (t + 1).
@@ -27,12 +27,12 @@ def draw_tokens(
     logits: Tensor,
     inputs: Tensor,
     draws: list[Draw],
-    recall: Recall | None = None,
+    histories: Histories | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The tokens, and a table for `read_results`. `inputs` holds each row's own token."""
     vocab_size = logits.shape[1]
     scores = _add_biases(accelerator, logits, draws)
-    if penalties := upload_penalties(accelerator, inputs, draws, vocab_size, recall):
+    if penalties := (histories or Histories(accelerator)).penalties(inputs, draws, vocab_size):
         scores = kernels.penalise(scores, penalties)
     scores = _apply_masks(accelerator, scores, draws)
     *settings, sampled = accelerator.upload(*_settings(draws, vocab_size))

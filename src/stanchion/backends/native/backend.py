@@ -88,7 +88,7 @@ class NativeBackend:
             self._body.run(spans, count_rows(spans), self._slots, given)
 
     def draw(self, rows: list[int], draws: list[Draw]) -> list[Drawn]:
-        logits = self._run_head(rows)
+        logits, draws = self._run_head(rows), [draw.with_whole_history() for draw in draws]
         return [Drawn(*each) for each in self._kernels.draw_tokens(self._pool, logits, draws)]
 
     def emit(self, rows: list[int]) -> Floats:

@@ -1,0 +1,96 @@
+"""N-gram guesses: what followed the earliest other match of the longest suffix that has one."""
+
+from array import array
+from bisect import bisect_left
+
+import numpy as np
+
+from stanchion.types.speculation import Speculation
+from stanchion.types.step import TOKEN_BYTES, Context
+
+MOST_LENGTHS = 8  # of suffixes, since each takes eight bytes for every token
+LEAST_INDEXED, MOST_INDEXED = 512, 4096  # tokens at a time; those that wait are searched in turn
+ODD, WORD, PLACE = 0x9E3779B97F4A7C15, 2**64 - 1, 2**32 - 1
+
+
+class NGrams:
+    """One sequence's. Its index is a sorted array: an n-gram's hash, and below it where it ends."""
+
+    def __init__(self, context: Context, speculation: Speculation) -> None:
+        self.context, self._count = context, speculation.tokens
+        self._lengths = _lengths(speculation.shortest, speculation.longest)
+        self._text = bytearray()
+        self._index = memoryview(array("Q"))
+        self._indexed = 0  # it has the n-grams that end up to here
+
+    def guess(self, position: int, sampled: list[int]) -> list[int]:
+        """After tokens sampled from `position` on, which replace any from a failed step."""
+        text, known = self._text, self.context.tokens
+        del text[position * TOKEN_BYTES :]
+        text += known[len(text) // TOKEN_BYTES : position]
+        if len(text) < position * TOKEN_BYTES:  # the step before failed
+            return []
+        text += array("i", sampled)
+        if (waiting := min(position, len(known)) - self._indexed) >= LEAST_INDEXED:
+            self._extend_index(self._indexed + min(waiting, MOST_INDEXED))
+        if not (follower := self._match()):
+            return []
+        # A match near the end means a loop, so the draft goes round it again.
+        return (self._tokens(follower, follower + self._count).tolist() * self._count)[
+            : self._count
+        ]
+
+    def _tokens(self, start: int, end: int) -> "array[int]":
+        return array("i", self._text[start * TOKEN_BYTES : end * TOKEN_BYTES])
+
+    def _match(self) -> int:
+        """Where it ends, or 0."""
+        size, follower = len(self._text) // TOKEN_BYTES, 0
+        for length in self._lengths:
+            suffix = self._text[-length * TOKEN_BYTES :]
+            # A longer suffix ends no earlier than a shorter one, so the searches make one pass.
+            first = max(0, max(follower, self._indexed + 1) - length)
+            if length >= size or not (end := self._look_up(suffix) or self._search(suffix, first)):
+                break
+            follower = end
+        return follower
+
+    def _look_up(self, suffix: bytearray) -> int:
+        if not self._index:
+            return 0
+        key = 0
+        for token in reversed(array("i", suffix)):
+            key = (key + token + 1) * ODD & WORD
+        at = bisect_left(self._index, key & ~PLACE)
+        end = self._index[at] & PLACE if at < len(self._index) else 0
+        return end if self._text.endswith(suffix, 0, end * TOKEN_BYTES) else 0
+
+    def _search(self, suffix: bytearray, first: int) -> int:
+        at = first * TOKEN_BYTES
+        while (at := self._text.find(suffix, at, -TOKEN_BYTES)) > 0 and at % TOKEN_BYTES:
+            at += 1
+        return (at + len(suffix)) // TOKEN_BYTES if at >= 0 else 0
+
+    def _extend_index(self, end: int) -> None:
+        first = max(0, self._indexed - self._lengths[-1])
+        tokens = np.array(self._tokens(first, end), np.uint64) + np.uint64(1)
+        ends = np.arange(self._indexed + 1, end + 1, dtype=np.uint64)
+        keys, entries = np.zeros(len(ends), np.uint64), []
+        for length in range(1, min(self._lengths[-1], end) + 1):
+            count = min(len(ends), end - length + 1)
+            ends, keys = ends[-count:], keys[-count:]
+            keys = (keys + tokens[: len(tokens) - length + 1][-count:]) * np.uint64(ODD)
+            if length in self._lengths:
+                entries.append(keys & ~np.uint64(PLACE) | ends)
+        if entries:
+            # A stable sort finds the two runs, and only merges them.
+            both = np.concatenate([np.asarray(self._index), np.sort(np.concatenate(entries))])
+            both.sort(kind="stable")
+            self._index = both.data
+        self._indexed = end
+
+
+def _lengths(shortest: int, longest: int) -> list[int]:
+    if longest - shortest < MOST_LENGTHS:
+        return list(range(shortest, longest + 1))
+    return sorted({round(length) for length in np.geomspace(shortest, longest, MOST_LENGTHS)})

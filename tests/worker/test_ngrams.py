@@ -1,0 +1,52 @@
+import random
+from array import array
+from unittest import mock
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stanchion.types.speculation import Speculation
+from stanchion.types.step import Context
+from stanchion.worker import ngrams
+from stanchion.worker.ngrams import NGrams
+
+
+def slow_lookup(tokens, count, shortest, longest):
+    for length in range(longest, shortest - 1, -1):
+        for start in range(len(tokens) - length):
+            if tokens[start : start + length] == tokens[-length:]:
+                return (tokens[start + length :] * count)[:count]
+    return []
+
+
+def after(prompt, *settings):
+    return NGrams(Context(array("i", prompt), 0), Speculation(*settings))
+
+
+# 256 and 65536 hold the bytes of 1 at other offsets, so an unaligned match would show.
+@given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=2), *[st.integers(1, 6)] * 5)
+def test_the_draft_follows_the_earliest_match_of_the_longest_suffix(tokens, count, a, b, least, at):
+    settings, first = (count, min(a, b), max(a, b)), max(1, len(tokens) * at // 7)
+    own = after(tokens[:first], *settings)
+    with mock.patch.multiple(ngrams, LEAST_INDEXED=least, MOST_INDEXED=least + 3):
+        for position, token in enumerate(tokens[first:], first):
+            own.guess(position, [7, 1])  # in a step that then failed
+            assert own.guess(position, [token]) == slow_lookup(tokens[: position + 1], *settings)
+            own.context.tokens.append(token)
+
+
+def test_a_long_context_is_indexed_in_parts_and_then_only_its_end_is_searched():
+    prompt = random.Random(0).choices(range(10, 50_000), k=20_000)
+    own, searched = after(prompt, 3, 2, 4), []
+    own._search = lambda suffix, first: searched.append(len(prompt) - first) or 0
+    for _ in range(6):
+        assert own.guess(len(prompt), [1]) == []
+    assert searched == [15_905, 11_809, 7_713, 3_617, 1, 1]
+    assert own.guess(len(prompt), prompt[5000:5004]) == prompt[5004:5007]
+
+
+def test_a_wide_range_of_lengths_takes_bounded_memory_and_still_prefers_a_long_match():
+    passage = list(range(100, 400))
+    prompt = [*passage[-10:], 1, *passage, 2, *range(1000, 2000)]
+    own = after(prompt, 1, 1, 256)
+    assert own.guess(len(prompt), passage) == [2] and len(own._index) <= 8 * len(prompt)
