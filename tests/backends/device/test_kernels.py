@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from stanchion import ops
 from stanchion.backends.device.adapters import Adapters
@@ -14,6 +15,7 @@ from stanchion.backends.device.binding import Binder
 from stanchion.backends.device.layers import FP8, Layers
 from stanchion.backends.device.tiles import WHOLE
 from stanchion.backends.device.weights import Weights
+from stanchion.backends.torch.kernels import TorchKernels
 from stanchion.backends.triton import attention as triton_attention
 from stanchion.backends.triton import fp8, indexer, matmul
 from stanchion.backends.triton.chip import Chip
@@ -149,6 +151,34 @@ def test_fp4_experts_stay_packed(kernels, format, groups):
     x, chosen = torch.randn(2, 1, inputs) / inputs**0.5, torch.tensor([[0, 2], [1, 2]])
     wanted = gate(torch.einsum("ri,rcoi->rco", x[:, 0].double(), weights[chosen]) + biases[chosen])
     assert_near(kernels.expert_linear(x, chosen.float().repeat(1, 2), matrices, F32), wanted)
+
+
+class WrittenBytes(TorchDispatchMode):
+    total = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        result = operation(*arguments, **named or {})
+        self.total += 0 if operation.is_view else result.nbytes
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("format", [*FORMATS[1:], NVFP4, MXFP4], ids=str)
+def test_pytorch_expands_weights_in_16_bits_and_rounds_them_once(format, dtype):
+    matrix, (weights,), _ = load([format], 64, 384, dtype=dtype)
+    matrix, x = replace(matrix, bias=None), torch.eye(384, dtype=dtype)[:, None]
+    kernels = TorchKernels(CPU, dtype)
+    assert torch.equal(kernels.linear(x, matrix, dtype)[:, 0], weights.T.float().to(dtype))
+    with WrittenBytes() as written:
+        kernels.linear(x[:1], matrix, dtype)
+    assert written.total < (7 if format.kind == "int8" else 12) * weights.numel()
+
+
+def test_an_npu_is_kept_to_layouts_that_a_graph_can_hold(monkeypatch):
+    npu = SimpleNamespace(config=SimpleNamespace(allow_internal_format=True))
+    monkeypatch.setattr(torch, "get_device_module", lambda device: npu)
+    TorchKernels(SimpleNamespace(type="npu"), torch.bfloat16)
+    assert npu.config.allow_internal_format is False
 
 
 def test_permuted_inputs_in_a_matrix_and_in_some_experts(kernels):

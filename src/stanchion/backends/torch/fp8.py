@@ -19,12 +19,12 @@ def encode(x: Tensor) -> Tensor:
     return (torch.where(size < 2**-6, subnormal, normal) + 128 * (x < 0)).to(torch.uint8)
 
 
-def decode(codes: Tensor, kind: str | Format) -> Tensor:
+def decode(codes: Tensor, kind: str | Format, dtype: torch.dtype = torch.float32) -> Tensor:
     """The values of a kind, or the scales of an fp4 format."""
-    return _table(kind, codes.device)[codes.int()]
+    return _table(kind, codes.device, dtype)[codes.int()]
 
 
 @functools.cache
-def _table(kind: str | Format, device: torch.device) -> Tensor:
+def _table(kind: str | Format, device: torch.device, dtype: torch.dtype) -> Tensor:
     values = LEVELS[kind] if isinstance(kind, str) else FP4_SCALES[kind]
-    return torch.from_numpy(values).to(device)
+    return torch.from_numpy(values).to(device, dtype)

@@ -19,12 +19,15 @@ class TorchKernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        if device.type == "npu":
+            # A tensor in one of the chip's own layouts takes operators that no graph can hold.
+            torch.get_device_module(device).config.allow_internal_format = False
 
     def tile_limits(self, group: int, key_size: int, value_size: int) -> tuple[int, int]:
         return attention.TILE_ROWS, 0
 
     def embed(self, ids: Tensor, table: Matrices) -> Tensor:
-        return matmul.expand(table, slice(1), ids.long())[0].float()
+        return matmul.expand(table, slice(1), ids.long(), torch.float32)[0]
 
     def norm(self, x: Tensor, norm: NormWeights, dtype: torch.dtype) -> Tensor:
         return normalise(x, norm).to(dtype)

@@ -24,8 +24,9 @@ def multiply(x: Tensor, matrices: Matrices, which: Tensor | None = None) -> Tens
     for first in range(0, len(x), step):
         tiles = slice(first, first + step)
         own = tiles if which is None else which[tiles]
-        pieces = (expand(matrices, own, slice(at, at + rows)) for at in range(0, stored, rows))
-        out = torch.cat([x[tiles] @ piece.to(x.dtype).mT for piece in pieces], 2).float()
+        runs = (slice(at, at + rows) for at in range(0, stored, rows))
+        pieces = (x[tiles] @ expand(matrices, own, run, x.dtype).mT for run in runs)
+        out = torch.cat([*pieces], 2).float()
         results.append(out if matrices.bias is None else out + matrices.bias[own, None])
     return torch.cat(results)
 
@@ -68,19 +69,24 @@ def _sort_into_tiles(indexes: Tensor, count: int, height: int) -> tuple[Tensor, 
     return (every[:, None] >= ends).sum(1).clamp(max=count - 1), places
 
 
-def expand(matrices: Matrices, which: Index, rows: Index) -> Tensor:
-    """Some rows of some matrices, as floats. At most one of the indexes is a tensor."""
-    values, format = matrices.values[which, rows], matrices.format
+def expand(matrices: Matrices, which: Index, rows: Index, dtype: torch.dtype) -> Tensor:
+    """Some rows of some matrices, as floats. At most one of the indexes is a tensor.
+
+    A decode's time goes on these copies, so they are narrow and changed in place. Every level is
+    exact in 16 bits, so a weight is still rounded only once.
+    """
+    values, format, zeros = matrices.values[which, rows], matrices.format, matrices.zeros
     if matrices.scales is None:
-        return values
+        return values.to(dtype)
     if matrices.is_packed:
         values = torch.stack([values & 15, values // 16], -1).flatten(2)
-    levels = fp8.decode(values, format.kind) if matrices.zeros is None else values.float()
-    levels = torch.nn.functional.pad(levels, (0, -levels.shape[2] % format.group))
+    levels = fp8.decode(values, format.kind, dtype) if zeros is None else values.to(dtype)
+    if spare := -levels.shape[2] % format.group:
+        levels = torch.nn.functional.pad(levels, (0, spare))
     levels = torch.unflatten(levels, 2, (-1, format.group))
-    if matrices.zeros is not None:
-        levels = levels - matrices.zeros.mT[which, rows][..., None]
+    if zeros is not None:
+        levels -= zeros.mT[which, rows][..., None]
     scales = matrices.scales.mT[which, rows]
     if matrices.factors is not None:
         scales = fp8.decode(scales, format) * matrices.factors[which, rows][..., None]
-    return (levels * scales[..., None]).flatten(2)[..., : matrices.inputs]
+    return levels.mul_(scales[..., None]).flatten(2)[..., : matrices.inputs]
