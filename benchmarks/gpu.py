@@ -6,24 +6,25 @@
     TRITON_INTERPRET=1 python -m benchmarks.gpu --smoke      # tiny, on the CPU: tests this script
 
 The parts need PyTorch, Triton, transformers and msgspec, 24 GB on the GPU and 16 GB in the
-temporary folder, and neither a network nor the C++ kernels. Each line of results is saved as it
-comes. It exits with 1 if a check fails. A missed aim does not.
+temporary folder, and neither a network nor the C++ kernels. --serve needs `pip install '.[gpu]'`.
+Each line of results is saved as it comes. It exits with 1 if a check fails. A missed aim does not.
 """
 
 import argparse
+import os
 import sys
 import time
 import traceback
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import torch
-import transformers
 import triton
 
 from benchmarks import gpu_attention, gpu_kernels, gpu_model, gpu_worker
 from benchmarks.gpu_shapes import SHAPES
-from benchmarks.gpu_support import Results
+from benchmarks.gpu_support import Results, release_memory
 
 PARTS = {
     "repeats": gpu_kernels.repeat_matmuls,
@@ -35,7 +36,7 @@ PARTS = {
 }
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--results", type=Path, default="gpu-results.txt", help="to append to")
@@ -43,9 +44,17 @@ def main() -> None:
     parser.add_argument("--serve", metavar="MODEL", help="time a real model, in place of the parts")
     parser.add_argument("--peer", metavar="URL", help="another server of that model, to race")
     parser.add_argument("--flags", default="", help="for stanchion serve, as in --flags='-tp 2'")
+    parser.add_argument("--failed", type=int, default=0, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part named {', '.join(sorted(unknown))}")
+    if options.parts if options.serve else options.peer or options.flags:
+        parser.error("--peer and --flags go with --serve, and parts go without it")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
     if not options.smoke and not torch.cuda.is_available():
         sys.exit(f"PyTorch {torch.__version__} sees no GPU")
     if options.smoke and not triton.knobs.runtime.interpret:
@@ -56,20 +65,29 @@ def main() -> None:
 
         parts = {options.serve: partial(gpu_race.run, options.serve, options.flags, options.peer)}
 
-    transformers.logging.disable_progress_bar()
-    results = Results(options.results)
-    versions = ", ".join(f"{m.__name__} {m.__version__}" for m in (torch, triton, transformers))
+    results = Results(options.results, options.failed)
+    versions = ", ".join(f"{m.__name__} {m.__version__}" for m in (torch, triton))
     results.write(f"{'The CPU' if options.smoke else torch.cuda.get_device_name()}, {versions}")
-    for name, part in parts.items():
-        results.write(name)
-        start = time.perf_counter()
+    while parts:
+        results.write(name := next(iter(parts)))
+        release_memory()
+        start, has_raised = time.perf_counter(), False
         try:
-            part(results, options.smoke)
+            parts.pop(name)(results, options.smoke)
         except Exception:
             results.check(False, traceback.format_exc())
+            has_raised = True
         results.report(f"took {time.perf_counter() - start:.0f} s")
+        if has_raised and parts:
+            start_afresh(list(parts), options, results.failures)
     results.write(f"{results.failures} checks failed")
     sys.exit(results.failures > 0)
+
+
+def start_afresh(parts: list[str], options: argparse.Namespace, failures: int) -> NoReturn:
+    """After a fault in a kernel, every call to the GPU fails until the process ends."""
+    flags = [f"--results={options.results}", f"--failed={failures}", *["--smoke"] * options.smoke]
+    os.execv(sys.executable, [sys.executable, "-m", "benchmarks.gpu", *parts, *flags])
 
 
 if __name__ == "__main__":

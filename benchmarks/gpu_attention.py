@@ -50,6 +50,9 @@ def run(results: Results, is_smoke: bool) -> None:
         gap = ((paged().flatten() - wanted).norm() / wanted.norm()).item()
         name = f"{rows} rows of {length}, in a batch of {count}"
         results.check(gap < 0.02, f"{name}: within {gap:.2g} of PyTorch")
+        first, repeats = paged(), 1 if is_smoke else 500
+        differing = sum((paged() != first).any() for _ in range(repeats))
+        results.check(not differing, f"{differing} of {repeats} repeats have other bits")
         ours, theirs = seconds(paged), seconds(fused)
         results.report(
             f"{1e6 * ours:.0f} microseconds, {ours / theirs:.2f} times PyTorch's (aim: {AIM})"

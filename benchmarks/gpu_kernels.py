@@ -31,6 +31,8 @@ CUTS = (0, 0, 1, 0), (1, 0, 1, 0), (1, 0, 0.9, 0), (1, 20, 0.9, 0), (1, 0, 1, 0.
 # Making random weights takes the host's time, and more of these would reach no other code.
 FEWER = dict.fromkeys(("n_routed_experts", "num_experts", "num_local_experts"), 16)
 FEWER |= {"vocab_size": 4096}
+# So that the prompt has keys at all three distances.
+FEWER |= {"dual_chunk_attention_config": {"chunk_size": 1024, "local_size": 124}}
 TINY = (
     dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"), 32)
     | dict.fromkeys(("num_attention_heads", "num_experts_per_tok", "num_local_experts"), 2)
@@ -60,7 +62,8 @@ def repeat_matmuls(results: Results, is_smoke: bool) -> None:
                 differing += (kernels.linear(*arguments) != first).any()
             seconds = best_seconds(lambda own=arguments: kernels.linear(*own), min(repeats, 10))
             rates.append(f"{1e6 * seconds:.0f}")
-        name, count = f"{format.kind} in groups of {format.group}", repeats * len(rates)
+        groups = "whole rows" if format.group == WHOLE_ROWS else f"groups of {format.group}"
+        name, count = f"{format.kind} in {groups}", repeats * len(rates)
         results.check(not differing, f"{name}: {differing} of {count} repeats have other bits")
         results.check(worst < 0.03, f"{name}: at most {worst:.2g} of the range from PyTorch")
         results.report(f"microseconds at {row_counts} rows, plain, then gated: {', '.join(rates)}")

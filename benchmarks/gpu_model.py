@@ -4,6 +4,7 @@ import random
 import tempfile
 import time
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -198,8 +199,8 @@ class Benchmark:
         tokens, seconds = len(self.prompts) * sizes.reply, clock() - start
         self.report(
             f"{len(self.prompts)} requests of {sizes.prompt} in and {sizes.reply} out: "
-            f"{tokens / seconds:.0f} tokens/s; transformers' generate gives "
-            f"{tokens / self.generate_seconds:.0f}"
+            f"{tokens / seconds:.0f} tokens/s; generate in transformers {version('transformers')} "
+            f"gives {tokens / self.generate_seconds:.0f}"
         )
 
 

@@ -1,6 +1,7 @@
 """The mode of benchmarks/gpu.py that serves a real model, and races another server of it."""
 
 import json
+import random
 import shlex
 import socket
 import subprocess
@@ -24,12 +25,12 @@ SMOKE_LOADS = {"single": (1, 1, 4, 2)}
 def run(model: str, flags: str, peer: str | None, results: Results, is_smoke: bool) -> None:
     with _serving(model, flags) as url:
         for name, load in (SMOKE_LOADS if is_smoke else LOADS).items():
-            ours = _tokens_a_second(url, model, *load)
-            text = f"{name}: {ours:.0f} tokens/s, in and out"
+            seed = random.getrandbits(31)  # or the peer's cache would have the last run's prompts
+            ours = _tokens_a_second(url, model, seed, *load)
+            results.report(f"{name}, with seed {seed}: {ours:.0f} tokens/s, in and out")
             if peer:
-                theirs = _tokens_a_second(peer, model, *load)
-                text += f"; the peer gives {theirs:.0f}, so the ratio is {ours / theirs:.2f}"
-            results.report(text)
+                theirs = _tokens_a_second(peer, model, seed, *load)
+                results.report(f"the peer gives {theirs:.0f}, so the ratio is {ours / theirs:.2f}")
 
 
 @contextmanager
@@ -55,7 +56,9 @@ def _serving(model: str, flags: str) -> Iterator[str]:
             server.terminate()
 
 
-def _tokens_a_second(url: str, model: str, width: int, count: int, given: int, reply: int) -> float:
+def _tokens_a_second(
+    url: str, model: str, seed: int, width: int, count: int, given: int, reply: int
+) -> float:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "result.json"
         flags = {
@@ -63,9 +66,9 @@ def _tokens_a_second(url: str, model: str, width: int, count: int, given: int, r
             "tokenizer": model,
             "max-concurrency": width,
             "num-prompts": count,
+            "seed": seed,
         }
         flags |= {"random-input-len": given, "random-output-len": reply, "result-filename": path}
-        flags |= {"seed": given}  # or one load's prompts would start with those of another
         command = [*COMMAND, "bench", "serve", *(f"--{key}={v}" for key, v in flags.items())]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return json.loads(path.read_text())["total_token_throughput"]

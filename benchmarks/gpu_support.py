@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from stanchion.core.config import SchedulerConfig
 from stanchion.core.scheduler import Scheduler
@@ -24,6 +23,9 @@ Times = tuple[list[float], ...]
 
 
 def random_model(kind: str, shape: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
+    import transformers  # which the `gpu` extra lacks, and most parts do without
+
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **shape)
     with torch.device(device):
@@ -33,8 +35,8 @@ def random_model(kind: str, shape: dict[str, Any], device: str, dtype: torch.dty
 class Results:
     """Prints lines, and saves each at once, since a fault on a GPU can end the process."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self.failures = path, 0
+    def __init__(self, path: Path, failures: int = 0) -> None:
+        self._path, self.failures = path, failures
 
     def write(self, line: str) -> None:
         print(line, flush=True)
