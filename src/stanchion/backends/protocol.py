@@ -1,13 +1,15 @@
 """What the worker asks of a back end."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from stanchion.checkpoint.source import Delta, Floats, WeightSource
 from stanchion.ops import Linear
 from stanchion.types.cache import CacheShape
 from stanchion.types.step import Draw, Drawn, Span
 from stanchion.types.worker import Device
+
+Rows = Any  # float32, where a back end computes: an array or a tensor, to be sliced and handed back
 
 
 class Backend(Protocol):
@@ -34,7 +36,7 @@ class Backend(Protocol):
     def allocate(self, cache: CacheShape) -> None:
         """Also the place for warm-ups and graph capture."""
 
-    def forward(self, spans: list[Span], given: Floats | None = None) -> None:
+    def forward(self, spans: list[Span], given: Floats | Rows | None = None) -> None:
         """Compute the spans' rows, in order, and write them to the cache.
 
         `given` has a row for each of them, for the program's `Given` op.
@@ -52,6 +54,12 @@ class Backend(Protocol):
 
     def streams(self, rows: list[int]) -> Floats:
         """A copy of the body's output for any rows of the last forward pass."""
+
+    def blank_rows(self, count: int, width: int) -> Rows:
+        """Zeros, to be given to a pass of this back end or of another like it."""
+
+    def copy_streams(self, rows: list[int], out: Rows) -> None:
+        """As many leading columns of `streams` as `out` has. It does not wait for a device."""
 
     def load_adapter(self, slot: int, deltas: Mapping[Linear, Sequence[Delta]]) -> None:
         """Replaces what the slot held. Rows of other spans keep their bits, in the head too."""

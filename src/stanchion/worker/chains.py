@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from stanchion.core.relative import last_standing
-from stanchion.types.step import SAMPLE, TOKEN_BYTES, Draw, Drawn, Span
+from stanchion.types.step import LAST_SAMPLED, SAMPLE, TOKEN_BYTES, Draw, Drawn, Span
 
 LEAST_MIN_P = 1e-4  # rarer tokens almost never win, and their noise is most of a draw's cost
 
@@ -21,6 +21,7 @@ class Chain:
     result: int | None = None  # the index of the result that sampled it, if guesses are wanted
     draw: Draw | None = None  # that result's
     guesses: list[int] = field(default_factory=list)  # a negative one failed, and is the last
+    queued: int = 0  # draws for guesses; a device may have yet to answer the last
     chance: float = 1.0  # that they are all right
 
     @property
@@ -28,19 +29,31 @@ class Chain:
         return self.span.tokens[: len(self.rows)]
 
     @property
-    def wants_more(self) -> bool:
+    def is_open(self) -> bool:
+        """It would take one more guess."""
         is_promising = not self.guesses or self.chance > self.span.least_chance
         return self.draw is not None and len(self.guesses) < self.span.guesses and is_promising
 
+    @property
+    def wants_more(self) -> bool:
+        return self.queued < self.span.guesses and self.is_open
+
+    @property
+    def drawn(self) -> list[int]:
+        """The token of each draw so far."""
+        return self.guesses + [LAST_SAMPLED] * (self.queued - len(self.guesses))
+
     def add(self, guess: Drawn) -> None:
         """The target agrees about as often as the square root of the draft's own probability."""
-        self.guesses.append(guess.token)
-        self.chance *= math.exp(guess.logprob / 2) if guess.token >= 0 else 0
+        if self.is_open:
+            self.guesses.append(guess.token)
+            self.chance *= math.exp(guess.logprob / 2) if guess.token >= 0 else 0
 
     def next_draw(self, mask: bytes) -> Draw:
         """The draw that the target will make if the guesses so far are right: its noise too."""
         assert self.draw is not None
-        draw, later = self.draw, [self.next_token, *self.guesses]
+        draw, later = self.draw, [self.next_token, *self.drawn]
+        self.queued += 1
         if history := draw.history:  # which may end in LAST_SAMPLED
             history = history[:-TOKEN_BYTES] + array("i", [self.tokens[-1], *later]).tobytes()
         sampler = replace(draw.sampler, min_p=max(draw.sampler.min_p, LEAST_MIN_P))

@@ -29,11 +29,13 @@ class Ledger:
         for slot in self._slots(table, start, end):
             self._drafted[slot] = self._stamps[slot]
 
-    def first_missing(self, table: Sequence[int], end: int) -> int:
-        """The first position that the draft has not computed, or `end`."""
-        pages = np.array(table[: -(-end // self.page_size)], np.int64)
-        is_missing = (self._pages[pages, 1] != self._pages[pages, 2]).ravel()[:end]
-        return int(is_missing.argmax()) if is_missing.any() else end
+    def first_missing(self, table: Sequence[int], start: int, end: int) -> int:
+        """The first position from `start` that the draft has not computed, or `end`."""
+        first, skipped = divmod(start, self.page_size)
+        pages = np.array(table[first : -(-end // self.page_size)], np.int64)
+        differs = self._pages[pages, 1] != self._pages[pages, 2]
+        is_missing = differs.ravel()[skipped : skipped + end - start]
+        return start + int(is_missing.argmax()) if is_missing.any() else end
 
     def read_page(self, page: int) -> bytes:
         return bytes(self._pages[page])

@@ -3,18 +3,15 @@
 Nothing here need be exact: a wrong guess costs time, and changes no token.
 """
 
-import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from stanchion.backends.protocol import Backend
+from stanchion.backends.protocol import Backend, Rows
 from stanchion.backends.registry import make_backend
-from stanchion.checkpoint.source import Floats, WeightSource
+from stanchion.checkpoint.source import WeightSource
 from stanchion.core.constraints import bit_set
 from stanchion.models.heads import DraftHead
 from stanchion.ops import Program, costs
@@ -36,6 +33,14 @@ class Feed(NamedTuple):
     chain: Chain
     start: int
     tokens: list[int]
+
+
+class Guessing(NamedTuple):
+    """Some of a round's draws."""
+
+    feeds: list[Feed]
+    rows: list[int]  # of the draft's last pass
+    drawn: Iterable[Drawn]
 
 
 class Proposer(ABC):
@@ -92,7 +97,7 @@ class Proposer(ABC):
             if not self._has_failed:
                 log.exception("The draft failed. Replies go on, with no drafts wherever it does")
             self._has_failed = True
-            for chain in (chain for chain in chains if chain.wants_more):
+            for chain in (chain for chain in chains if chain.is_open):
                 chain.guesses.append(NO_TOKEN)
         for chain in chains:
             if chain.result is not None:
@@ -105,36 +110,53 @@ class Proposer(ABC):
         return replace(span, tokens=[self._sampled.get(span.seat, 0)])
 
     @abstractmethod
-    def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], Floats | None]:
+    def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], Rows | None]:
         """The first round's feeds, and their given rows."""
 
-    def _guess(self, feeds: list[Feed], given: Floats | None) -> None:
-        while feeds:
-            results, states = self._run(feeds, given)
-            guessing, feeds, kept = [feed for feed in feeds if feed.chain.wants_more], [], []
-            for index, (feed, drawn) in enumerate(zip(guessing, results, strict=True)):
-                feed.chain.add(drawn)
-                if feed.chain.wants_more:
-                    feeds.append(Feed(feed.chain, feed.start + len(feed.tokens), [drawn.token]))
-                    kept.append(index)
-            given = np.concatenate(states)[kept] if feeds and states else None
+    def _guess(self, feeds: list[Feed], given: Rows | None) -> None:
+        """A device that runs ahead is given each round before the last one is read.
 
-    def _run(self, feeds: list[Feed], given: Floats | None) -> tuple[list[Drawn], list[Floats]]:
-        """For those that want a guess: that, and the rows to give with it."""
-        backend, results, states, done = self._backend, list[Drawn](), list[Floats](), 0
-        draws = (feed.chain.next_draw(self._mask) for feed in feeds if feed.chain.wants_more)
-        for spans in cut_into_passes(list(map(self._span, feeds)), self._cache, backend.max_rows):
+        So it does not idle between them, and a guess that is doubted costs one round more.
+        """
+        unread: list[Guessing] = []
+        while feeds:
+            earlier, unread, later = unread, [], list[Feed]()
+            states = self._room_for_states(feeds)
+            for guessing in self._run(feeds, given):
+                unread.append(guessing)
+                _read(earlier if self._device.runs_ahead else unread)
+                rows = []
+                for (chain, start, tokens), row in zip(guessing.feeds, guessing.rows, strict=True):
+                    if chain.wants_more:
+                        later.append(Feed(chain, start + len(tokens), chain.drawn[-1:]))
+                        rows.append(row)
+                if rows and states is not None:
+                    self._feed_back(rows, states[len(later) - len(rows) : len(later)])
+            feeds, given = later, states
+        _read(unread)
+
+    def _run(self, feeds: list[Feed], given: Rows | None) -> Iterator[Guessing]:
+        """Queues a round's passes, and the draws of the feeds that want a guess."""
+        backend, done = self._backend, 0
+        passes = cut_into_passes(list(map(self._span, feeds)), self._cache, backend.max_rows)
+        waiting = [feed for feed in feeds if feed.chain.wants_more]
+        draws = [feed.chain.next_draw(self._mask) for feed in waiting]
+        for spans in passes:
             first, done = done, done + sum(len(span.tokens) for span in spans)
             backend.forward(spans, None if given is None else given[first:done])
             scored = scored_rows(spans)
-            for at in range(0, len(scored), backend.max_draws):
-                rows = scored[at : at + backend.max_draws]
-                results += backend.draw(rows, list(itertools.islice(draws, len(rows))))
-                states += self._fed_back(rows)
-        return results, states
+            while rows := scored[: backend.max_draws]:
+                taken = slice(len(rows))
+                yield Guessing(waiting[taken], rows, backend.draw(rows, draws[taken]))
+                del scored[taken], waiting[taken], draws[taken]
 
-    def _fed_back(self, rows: list[int]) -> list[Floats]:
-        return []
+    def _room_for_states(self, feeds: list[Feed]) -> Rows | None:
+        """The next round's given rows, if it has any."""
+        return None
+
+    def _feed_back(self, rows: list[int], out: Rows) -> None:
+        """Fills those rows from the states of the last pass."""
+        raise NotImplementedError
 
     def _span(self, feed: Feed) -> Span:
         span, tables = feed.chain.span, []
@@ -157,6 +179,13 @@ class Proposer(ABC):
             self._backend.write_pages(self._groups.index(group), pages, contents)
 
 
+def _read(batches: list[Guessing]) -> None:
+    for feeds, _, drawn in batches:
+        for feed, guess in zip(feeds, drawn, strict=True):
+            feed.chain.add(guess)
+    batches.clear()
+
+
 class SteadyProposer(Proposer):
     """A draft model that computes every row that the target does."""
 
@@ -172,6 +201,8 @@ class LaggingProposer(Proposer):
     def allocate(self, cache: CacheShape) -> None:
         super().allocate(cache)
         self._ledger = Ledger(cache.pages[0], cache.groups[0].page_size)
+        # By seat: a table, and a position before which none of it is missing.
+        self._checked: dict[int, tuple[Sequence[int], int]] = {}
 
     def rests_through(self, spans: list[Span]) -> bool:
         return not any(span.guesses for span in spans)
@@ -181,25 +212,31 @@ class LaggingProposer(Proposer):
         for chain in chains:
             tokens = chain.tokens + [chain.next_token] * chain.wants_more
             ledger.write(chain.span.tables[0], chain.span.start, tokens)
+            table, checked = self._checked.get(chain.span.seat, ((), 0))
+            if table is not chain.span.tables[0]:
+                table, checked = chain.span.tables[0], 0
+            self._checked[chain.span.seat] = table, min(checked, chain.span.start)
         for chain in (chain for chain in chains if chain.wants_more):
             table, last = chain.span.tables[0], chain.span.start + len(chain.rows)
-            start = ledger.first_missing(table, last)
+            start = ledger.first_missing(table, self._checked[chain.span.seat][1], last)
+            self._checked[chain.span.seat] = table, start
             # Full pages may be shared, so they go in a pass of their own. A long lag takes steps.
             own = chain.span.start - chain.span.start % ledger.page_size
             if (count := min(own - start, budget)) > 0:
                 silent = replace(chain, draw=None)
-                self._run([Feed(silent, start, ledger.tokens(table, start, start + count))], None)
+                self._guess([Feed(silent, start, ledger.tokens(table, start, start + count))], None)
                 start, budget = start + count, budget - count
             if start >= own:
                 feeds.append(Feed(chain, start, ledger.tokens(table, start, last + 1)))
         return feeds, None
 
-    def _run(self, feeds: list[Feed], given: Floats | None) -> tuple[list[Drawn], list[Floats]]:
-        outputs = super()._run(feeds, given)
+    def _guess(self, feeds: list[Feed], given: Rows | None) -> None:
+        super()._guess(feeds, given)
         for chain, start, tokens in feeds:
-            self._ledger.write(chain.span.tables[0], start, tokens)
-            self._ledger.mark_drafted(chain.span.tables[0], start, start + len(tokens))
-        return outputs
+            table, end = chain.span.tables[0], start + len(tokens)
+            fed_back = [max(0, token) for token in chain.drawn[:-1]]
+            self._ledger.write(table, end, fed_back)
+            self._ledger.mark_drafted(table, start, end + len(fed_back))
 
     def read_pages(self, group: int, pages: Sequence[int]) -> list[bytes]:
         contents = super().read_pages(group, pages)
@@ -227,17 +264,18 @@ class HeadProposer(Proposer):
         if head.vocabulary:
             self._mask = bit_set(head.vocabulary).to_bytes(-(-head.vocab_size // 8), "little")
 
-    def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], Floats]:
+    def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], Rows]:
         head, rows = self._head, [row for chain in chains for row in chain.rows]
-        given = np.zeros((len(rows), head.given_width), np.float32)
-        given[:, : head.tap_width] = target.streams(rows)[:, : head.tap_width]
+        given = self._backend.blank_rows(len(rows), head.given_width)
+        target.copy_streams(rows, given[:, : head.tap_width])
         return [Feed(c, c.span.start, [*c.tokens[1:], c.next_token]) for c in chains], given
 
-    def _fed_back(self, rows: list[int]) -> list[Floats]:
-        head = self._head
-        given = np.zeros((len(rows), head.given_width), np.float32)
-        given[:, -head.state_width :] = self._backend.streams(rows)[:, : head.state_width]
-        return [given]
+    def _room_for_states(self, feeds: list[Feed]) -> Rows | None:
+        count = sum(chain.queued + 1 < chain.span.guesses for chain, _, _ in feeds)
+        return self._backend.blank_rows(count, self._head.given_width) if count else None
+
+    def _feed_back(self, rows: list[int], out: Rows) -> None:
+        self._backend.copy_streams(rows, out[:, -self._head.state_width :])
 
 
 def make_proposer(share: DraftShare, source: WeightSource, config: WorkerConfig) -> Proposer | None:

@@ -52,6 +52,7 @@ def run_with_faults(engine, requests, rng):
             events["late_masks"] += sum(map(bool, masks.masks))
         fault = rng.choice(["before", "after", *[None] * 10]) if step.spans[1:] else None
         events[fault] += 1
+        events["relative"] += any(span.leeway for span in step.spans)
         if fault != "before":
             results = list(engine.runner.queue(step, lambda masks=masks: masks))
         if fault:

@@ -1,5 +1,6 @@
 """`stanchion serve` on each back end, alone and split over gloo."""
 
+import json
 import re
 
 import pytest
@@ -8,7 +9,7 @@ from stanchion.types.worker import Grid
 from tests.backends.device import broken_device
 from tests.backends.device.support import OnTensors, on_both
 from tests.support.server import serve
-from tests.support.tiny import largest_gap, token_ids
+from tests.support.tiny import largest_gap, make_checkpoint, token_ids
 
 IDS = token_ids(14)
 ON_CPU = ("--device", "cpu", "--dtype", "float32", "--max-model-len", 18, "--threads", 1)
@@ -40,6 +41,24 @@ def test_constrained_rows_run_ahead_and_keep_to_their_constraints(tiny, split):
         assert server.metric("stanchion:rows_run_ahead_total") >= 3 * 10
     for choice in reply["choices"]:
         assert re.fullmatch("(a[0-9]b[x-z]){3,}a?[0-9]?b?", choice["text"])
+
+
+@pytest.mark.parametrize("split", ["alone", "tensor"])
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_drafts_run_ahead_and_change_no_token(tiny, tmp_path, split, method):
+    fields = {"prompt": IDS[:2], "max_tokens": 16, "temperature": 1, "seed": 1, "ignore_eos": True}
+    fields |= {"logit_bias": {"5": 9}, "bad_words": ["ab"], "return_token_ids": True}
+    asked = {"method": method, "num_speculative_tokens": 2}
+    draft = make_checkpoint(tmp_path, num_hidden_layers=1, hidden_size=12, intermediate_size=8)
+    asked |= {"prompt_lookup_max": 1} if method == "ngram" else {"model": str(draft)}
+    flags = "--speculative-config", json.dumps(asked), *SPLITS[split]
+    with serve(tiny, *ON_CPU) as native:
+        wanted = native.choice(**fields)["token_ids"]
+    with serve(tiny, "--backend", "torch", *ON_CPU, *flags) as server:
+        assert server.choice(**fields)["token_ids"] == wanted
+        accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
+        # Each step after the first gave one token of its own, and has one row that is no draft.
+        assert server.metric("stanchion:rows_run_ahead_total") > 15 - accepted and accepted
 
 
 def test_a_device_error_restarts_the_worker_and_fails_only_its_request(tiny):

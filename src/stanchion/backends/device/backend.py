@@ -106,7 +106,7 @@ class TensorBackend:
         asked = self._config.graph_sizes
         return [size for size in (GRAPH_SIZES if asked is None else asked) if size <= self.max_rows]
 
-    def forward(self, spans: list[Span], given: Floats | None = None) -> None:
+    def forward(self, spans: list[Span], given: Floats | torch.Tensor | None = None) -> None:
         with self._stepping(rows=count_rows(spans)):
             self.passes.forward(spans, given)
         self._advance()
@@ -127,6 +127,14 @@ class TensorBackend:
     def streams(self, rows: list[int]) -> Floats:
         with self._stepping():
             return self._copy(self.passes.hidden[self.passes.choose(rows)])
+
+    def blank_rows(self, count: int, width: int) -> torch.Tensor:
+        with self._stepping():
+            return self.passes.hidden.new_zeros((count, width))
+
+    def copy_streams(self, rows: list[int], out: torch.Tensor) -> None:
+        with self._stepping():
+            out.copy_(self.passes.hidden[self.passes.choose(rows), : out.shape[1]])
 
     def load_adapter(self, slot: int, deltas: Mapping[Linear, Sequence[Delta]]) -> None:
         with self._stepping():

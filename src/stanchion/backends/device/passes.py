@@ -112,7 +112,7 @@ class Passes:
                 tables = [[0] * group.pages_for(length) for group in self.cache.groups]
                 yield length, [Span(length - 1, [0], tables, 0)] * rows
 
-    def forward(self, spans: list[Span], given: Floats | None = None) -> None:
+    def forward(self, spans: list[Span], given: Floats | Tensor | None = None) -> None:
         self._rows = count_rows(spans)
         graph, padded = self._fit(spans)
         resident = self._tables.place(padded) if self._tables else None
@@ -150,11 +150,14 @@ class Passes:
         pages = sum([len(span.tables[index]) for index in listed for span in padded])
         return (graph, padded) if pages <= GRAPH_PAGES else (None, spans)
 
-    def _give(self, memory: Tensor, given: Floats | None, padded_rows: int) -> None:
+    def _give(self, memory: Tensor, given: Floats | Tensor | None, padded_rows: int) -> None:
         if given is None or not self._rows:
             memory[:padded_rows] = 0
             return
-        self._accelerator.overwrite(memory[: self._rows], given)
+        if isinstance(given, Tensor):
+            memory[: self._rows] = given
+        else:
+            self._accelerator.overwrite(memory[: self._rows], given)
         # Padding may be copies of the last row, which write to its slot.
         memory[self._rows : padded_rows] = memory[self._rows - 1]
 

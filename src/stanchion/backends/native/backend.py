@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+import numpy as np
+
 from stanchion.backends import host
 from stanchion.backends.native.adapters import Adapters
 from stanchion.backends.native.kernels import chosen_instruction_set, load_kernels, thread_pool
@@ -96,6 +98,12 @@ class NativeBackend:
 
     def streams(self, rows: list[int]) -> Floats:
         return self._hidden.take(rows, axis=0)
+
+    def blank_rows(self, count: int, width: int) -> Floats:
+        return np.zeros((count, width), np.float32)
+
+    def copy_streams(self, rows: list[int], out: Floats) -> None:
+        out[:] = self.streams(rows)[:, : out.shape[1]]
 
     def load_adapter(self, slot: int, deltas: Mapping[Linear, Sequence[Delta]]) -> None:
         self._adapters.load(slot, deltas)
