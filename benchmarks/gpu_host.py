@@ -29,9 +29,9 @@ ROOT = Path(__file__).parents[1]
 TURNS = 24
 
 
-def start(checkout: Path, model: str, context: int) -> subprocess.Popen[str]:
+def start(checkout: Path, module: str, *arguments: str) -> subprocess.Popen[str]:
     return subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.gpu_host_steps", model, str(context)],
+        [sys.executable, "-m", f"benchmarks.{module}", *arguments],
         cwd=ROOT,
         env=os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")},
         stdin=subprocess.PIPE,
@@ -40,9 +40,9 @@ def start(checkout: Path, model: str, context: int) -> subprocess.Popen[str]:
     )
 
 
-def take_turn(process: subprocess.Popen[str]) -> list[dict[str, Any]]:
+def take_turn(process: subprocess.Popen[str], line: str = "") -> list[dict[str, Any]]:
     assert process.stdin and process.stdout
-    print(file=process.stdin, flush=True)
+    print(line, file=process.stdin, flush=True)
     return list(json.loads(process.stdout.readline()))
 
 
@@ -59,7 +59,10 @@ def main() -> None:
     with TemporaryDirectory() as model, ExitStack() as stack:
         sizes = shape(1, 16, 16, 2, 1, VOCABULARY)
         random_model("qwen2", sizes, "cpu", torch.float32).save_pretrained(model)
-        processes = [stack.enter_context(start(root, model, context)) for root, context in runs]
+        processes = [
+            stack.enter_context(start(root, "gpu_host_steps", model, str(context)))
+            for root, context in runs
+        ]
         turns = [list(map(take_turn, processes)) for _ in range(1 + TURNS)][1:]  # one warms up
     print("checkout  context  engine, ms  worker, ms  message, KiB  operations")
     for index, (checkout, context) in enumerate(runs):

@@ -7,7 +7,6 @@ a graph's replay counts as one of them. Stanchion is whichever checkout is first
 
 import gc
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -18,6 +17,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.gpu_host_checkout import find, stand_in_for_a_gpu, use_the_path
 
 STREAMS, VOCABULARY, PAGE_SIZE = 256, 64, 16
 STEPS, REPLY = 16, 512  # in a turn, and room for all the turns
@@ -42,21 +43,6 @@ class IdleDevice(TorchDispatchMode):
         return self._results[key]
 
 
-def find(name: str) -> Any:
-    module, _, attribute = name.rpartition(".")
-    return getattr(import_module(f"stanchion.{module}"), attribute)
-
-
-def stand_in_for_a_gpu(package: str) -> None:
-    os.environ["TRITON_INTERPRET"] = "1"
-    launch = torch.zeros(1).neg_
-    import_module("triton.runtime.interpreter").InterpretedFunction.run = lambda *_, **__: launch()
-    processor = find(f"{package}.accelerator.Processor")
-    processor.max_rows, processor.capture = 2048, lambda *_: launch
-    backend: Any = import_module(f"stanchion.{package}.backend")
-    backend.TensorBackend._graph_sizes, backend.check_bits = lambda _: [STREAMS], lambda *_: None
-
-
 @dataclass
 class Checkout:
     """What differs between them."""
@@ -72,7 +58,7 @@ class Checkout:
 def open_checkout(model: str, pages: int, length: int) -> Checkout:
     settings = "float32", 1, None, "triton", "cpu"
     if find_spec("stanchion.backends") is None:  # e895f42
-        stand_in_for_a_gpu("ops.tensors")
+        stand_in_for_a_gpu("ops.tensors", [STREAMS])
         return Checkout(
             find("types.config.WorkerConfig")(model, *settings),
             find("types.config.CacheShape")(pages, PAGE_SIZE, length),
@@ -81,7 +67,7 @@ def open_checkout(model: str, pages: int, length: int) -> Checkout:
             find("worker.wire.Execute"),
             lambda message: message.step,
         )
-    stand_in_for_a_gpu("backends.device")
+    stand_in_for_a_gpu("backends.device", [STREAMS])
     group = find("types.cache.CacheGroup")(PAGE_SIZE, 1)
     return Checkout(
         find("types.worker.WorkerConfig")(find("checkpoint.identity.identify")(model), *settings),
@@ -158,8 +144,7 @@ class Steps:
 
 
 if __name__ == "__main__":
-    # An editable install has a finder of its own, which would come before the path.
-    sys.meta_path[:] = [each for each in sys.meta_path if "stanchion" not in each.__module__]
+    use_the_path()
     steps = Steps(sys.argv[1], int(sys.argv[2]))
     for _ in sys.stdin:
         print(json.dumps(steps.turn()), flush=True)
