@@ -37,6 +37,9 @@ TINY = (
     dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"), 32)
     | dict.fromkeys(("num_attention_heads", "num_experts_per_tok", "num_local_experts"), 2)
     | {"num_key_value_heads": 1, "head_dim": 8, "sliding_window": 4}
+    | dict.fromkeys(("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"), 32)
+    | {"qk_rope_head_dim": 8, "index_head_dim": 16, "index_n_heads": 2}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "mamba_num_heads": 2, "n_groups": 1}
 )
 
 

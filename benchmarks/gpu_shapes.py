@@ -67,7 +67,7 @@ def config(
 QWEN_7B = config("Qwen2", 3584, 18944, 28, 4, 152064)
 DUAL_CHUNK = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
 R1 = (
-    config("DeepseekV3", 7168, 18432, 128, 128, 129280, first_k_dense_replace=0)
+    config("DeepseekV3", 7168, 18432, 128, 128, 129280, first_k_dense_replace=0, q_lora_rank=1536)
     | {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     | {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
 )
