@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stanchion.types.speculation import Speculation
-from stanchion.types.step import Context
-from stanchion.worker import ngrams
+from stanchion.types.step import GREEDY, SAMPLE, Context, Draw, Drawn, Span
+from stanchion.worker import endings, ngrams
 from stanchion.worker.ngrams import NGrams
 
 
@@ -43,6 +43,22 @@ def test_a_long_context_is_indexed_in_parts_and_then_only_its_end_is_searched():
         assert own.guess(len(prompt), [1]) == []
     assert searched == [15_905, 11_809, 7_713, 3_617, 1, 1]
     assert own.guess(len(prompt), prompt[5000:5004]) == prompt[5004:5007]
+
+
+def test_the_indexes_share_a_budget_past_which_a_context_is_searched(monkeypatch):
+    monkeypatch.setattr(endings, "INDEX_BYTES", 8000)
+    worker, prompt = endings.Endings([]), array("i", range(1000))
+    contexts = [Context(prompt, seat, Speculation(2, 1, 1)) for seat in range(2)]
+
+    def indexed_after_a_step(*seats):
+        spans = [Span(999, [999], [], 1, seat=seat) for seat in seats]
+        draws = [Draw(GREEDY, 1000, SAMPLE, 0, b"", b"", context=contexts[n]) for n in seats]
+        results = worker.note(spans, draws, [Drawn(7, 0.0, 1, [], [])] * len(seats))
+        assert [drawn.guesses for drawn in results] == [[8, 9]] * len(seats)
+        return [seat for seat, own in worker._ngrams.items() if own.index_bytes]
+
+    steps = [0], [0, 1], [1], [1]
+    assert [indexed_after_a_step(*seats) for seats in steps] == [[0], [0], [], [1]]
 
 
 def test_a_wide_range_of_lengths_takes_bounded_memory_and_still_prefers_a_long_match():

@@ -8,6 +8,7 @@ from stanchion.types.step import NO_TOKEN, Context, Draw, Drawn, Span, Step
 from stanchion.worker.ngrams import NGrams
 
 NOTHING = Ending([])
+INDEX_BYTES = 256 << 20  # for all seats, or many choices of a long prompt could exhaust the host
 
 
 class Endings:
@@ -24,7 +25,7 @@ class Endings:
 
     def note(self, spans: list[Span], draws: list[Draw], drawn: Iterable[Drawn]) -> list[Drawn]:
         """A step's results, with the n-gram guesses that its draws ask for."""
-        results, end = list(drawn), 0
+        results, end, may_index = list(drawn), 0, self._has_room_to_index(spans)
         for span in spans:
             first, end = end, end + span.scored
             if first == end:
@@ -33,12 +34,21 @@ class Endings:
             if ending.sampled and (context := draws[end - 1].context) and context.lookup:
                 while not draws[first].context:  # it scores a prompt's token
                     first += 1
-                if guesses := self._ngrams_of(context).guess(draws[first].position, ending.sampled):
+                position = draws[first].position
+                if guesses := self._ngrams_of(context).guess(position, ending.sampled, may_index):
                     last = first + len(ending.sampled) - 1
                     results[last] = results[last]._replace(guesses=guesses)
                     ending = Ending(ending.sampled, guesses)
             self._endings[span.seat] = ending
         return results
+
+    def _has_room_to_index(self, spans: list[Span]) -> bool:
+        """If not, the seats that are not in the step give theirs up."""
+        if sum([ngrams.index_bytes for ngrams in self._ngrams.values()]) < INDEX_BYTES:
+            return True
+        for seat in self._ngrams.keys() - {span.seat for span in spans}:
+            self._ngrams[seat].drop_index()
+        return False
 
     def _ngrams_of(self, context: Context) -> NGrams:
         ngrams = self._ngrams.get(context.seat)

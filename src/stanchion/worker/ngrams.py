@@ -20,10 +20,17 @@ class NGrams:
         self.context, self._count = context, speculation.tokens
         self._lengths = _lengths(speculation.shortest, speculation.longest)
         self._text = bytearray()
+        self.drop_index()
+
+    @property
+    def index_bytes(self) -> int:
+        return self._index.nbytes
+
+    def drop_index(self) -> None:
         self._index = memoryview(array("Q"))
         self._indexed = 0  # it has the n-grams that end up to here
 
-    def guess(self, position: int, sampled: list[int]) -> list[int]:
+    def guess(self, position: int, sampled: list[int], may_index: bool = True) -> list[int]:
         """After tokens sampled from `position` on, which replace any from a failed step."""
         text, known = self._text, self.context.tokens
         del text[position * TOKEN_BYTES :]
@@ -31,7 +38,7 @@ class NGrams:
         if len(text) < position * TOKEN_BYTES:  # the step before failed
             return []
         text += array("i", sampled)
-        if (waiting := min(position, len(known)) - self._indexed) >= LEAST_INDEXED:
+        if may_index and (waiting := min(position, len(known)) - self._indexed) >= LEAST_INDEXED:
             self._extend_index(self._indexed + min(waiting, MOST_INDEXED))
         if not (follower := self._match()):
             return []
