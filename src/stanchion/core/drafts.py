@@ -100,7 +100,7 @@ class DraftPolicy:
             record.odds.add(outcomes)
             self._odds.add(outcomes)
             record.guesses = list(update.tokens[-1].guesses)
-            update.tokens[:] = (drawn._replace(guesses=()) for drawn in update.tokens)
+            update.tokens[:] = [d._replace(guesses=()) if d.guesses else d for d in update.tokens]
 
 
 def _cheapest(most: int, chance: float, token_cost: float, draft_cost: float) -> tuple[int, float]:

@@ -212,7 +212,7 @@ class Scheduler:
         if update.tokens:
             # A relative span names the pages that its earliest start would have needed.
             self.cache.advance(sequence, known - 1, known - (len(update.tokens) if ahead else 1))
-            sequence.scheduled = ahead.span.end if ahead else known - 1
+            sequence.scheduled = known + len(ahead.drafts) if ahead else known - 1
         else:
             computed = min(span.end, known - 1)
             self.cache.advance(sequence, computed, computed)

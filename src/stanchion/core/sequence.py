@@ -140,13 +140,10 @@ class Sequence:
             self.append(token)
         self.next_row = len(self.tokens) - 1 if self.generated else max(self.next_row, scored)
 
-    def own_tokens(self) -> "array[int]":
+    def append(self, token: int) -> None:
         if self.tokens is self.request.prompt:
             self.tokens = self.tokens[:]
-        return self.tokens
-
-    def append(self, token: int) -> None:
-        self.own_tokens().append(token)
+        self.tokens.append(token)
         self.mask = None
 
     def key(self, block: int) -> bytes:

@@ -15,6 +15,7 @@ from stanchion.types.step import (
     NO_TOKEN,
     NOT_FINITE,
     SAMPLE,
+    TOKEN_BYTES,
     Context,
     Draw,
     Drawn,
@@ -59,7 +60,7 @@ def make_work(
     span = Span(
         start,
         rows,
-        _tables(sequence, start, start + len(rows) + guesses),
+        sequence.whole_tables or _tables(sequence, start, start + len(rows) + guesses),
         len(draws),
         sequence.joined_in(start, end) if request.joined else (),
         _coordinates(sequence, start, start + len(rows)) if request.coordinates else b"",
@@ -74,7 +75,7 @@ def make_work(
 
 
 def _tables(sequence: Sequence, start: int, end: int) -> list["array[int]"]:
-    return sequence.whole_tables or [t.of_span(start, end) for t in sequence.tables]
+    return [table.of_span(start, end) for table in sequence.tables]
 
 
 def _inserts(sequence: Sequence, start: int, end: int) -> list[Insert]:
@@ -102,7 +103,7 @@ def work_ahead(
     span = Span(
         start,
         AHEAD,
-        _tables(sequence, start, end + guesses),
+        sequence.whole_tables or _tables(sequence, start, end + guesses),
         1,
         (),
         _coordinates(sequence, start, start + 1) if request.coordinates else b"",
@@ -149,18 +150,18 @@ def _new_context(sequence: Sequence, config: SchedulerConfig) -> Context | None:
     speculation = config.speculation
     lookup = speculation if speculation and speculation.draft is None else None
     if sequence.reads_history or (lookup and sequence.request.max_tokens > 1):
-        sequence.context = Context(sequence.own_tokens(), sequence.seat, lookup)
+        sequence.tokens = sequence.tokens[:]  # a prompt may be shared, and so cannot grow
+        sequence.context = Context(sequence.tokens, sequence.seat, lookup)
     return sequence.context
 
 
 def _sampling_draws(sequence: Sequence, drafts: list[int], config: SchedulerConfig) -> list[Draw]:
     context = sequence.context or _new_context(sequence, config)
     request, known, draws = sequence.request, len(sequence.tokens), []
+    rows = array("i", [sequence.tokens[-1], *drafts]).tobytes() if sequence.reads_history else b""
     for count, mask in enumerate(_masks(sequence, drafts, config.vocab_size)):
-        history = b""
-        if sequence.reads_history:
-            history = array("i", [sequence.tokens[-1], *drafts[:count]]).tobytes()
         top, position = request.top_logprobs, known + count
+        history = rows[: (count + 1) * TOKEN_BYTES]
         draws.append(Draw(request.sampler, position, SAMPLE, top, history, mask, False, context))
     return draws
 
@@ -168,7 +169,9 @@ def _sampling_draws(sequence: Sequence, drafts: list[int], config: SchedulerConf
 def _masks(sequence: Sequence, drafts: list[int], vocab_size: int) -> list[bytes]:
     """After its known tokens, and after each draft that it could go on from."""
     request, tokens, known = sequence.request, sequence.tokens, len(sequence.tokens)
-    allowed = sequence.mask if request.constraints else ANY_TOKEN
+    if not request.constraints and request.stop_tokens.isdisjoint(drafts):
+        return [b""] * (1 + len(drafts))
+    allowed = sequence.mask
     if allowed is None:
         allowed = allowed_at(request, tokens, known)
     masks = [_pack(allowed, vocab_size)]

@@ -1,8 +1,10 @@
 """The one kind of step, as the scheduler hands it to a worker."""
 
+import struct
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from stanchion.types.cache import CacheGroup
@@ -72,7 +74,15 @@ def count_rows(spans: list[Span]) -> int:
     return sum([len(span.tokens) for span in spans])
 
 
-@dataclass(frozen=True, slots=True)
+# The numbers of a Sampler, in order, with their codes in `struct`.
+SAMPLER_NUMBERS = {
+    "seed": "Q", "choice": "Q", "temperature": "d", "top_k": "d", "top_p": "d", "min_p": "d",
+    "repetition_penalty": "d", "frequency_penalty": "d", "presence_penalty": "d",
+    "prompt_length": "q",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
 class Sampler:
     """The part of sampling that is fixed for a sequence. The defaults are greedy."""
 
@@ -92,6 +102,12 @@ class Sampler:
     @property
     def reads_history(self) -> bool:
         return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+    @cached_property
+    def packed(self) -> bytes:
+        """SAMPLER_NUMBERS, so that a step's become one table without being read one by one."""
+        layout = "".join(SAMPLER_NUMBERS.values())
+        return struct.pack(layout, *[getattr(self, name) for name in SAMPLER_NUMBERS])
 
 
 GREEDY = Sampler()
@@ -160,18 +176,19 @@ class Step:
     moves: Moves = field(default_factory=Moves)
 
     def validate(self, groups: Sequence[CacheGroup]) -> None:
-        scored = 0
+        scored, ends = 0, []
         for span in self.spans:
-            if span.start < 0 or not span.tokens or not 0 <= span.scored <= len(span.tokens):
+            rows, leeway = len(span.tokens), span.leeway
+            if span.start < 0 or not rows or not 0 <= span.scored <= rows:
                 raise ValueError("a span is empty, or scores rows that it lacks")
             if len(span.tables) != len(groups):
                 raise ValueError("a span needs one page table for each cache group")
             scored += span.scored
+            ends.append(span.start + rows + span.guesses + (sum(leeway) if leeway else 0))
         for index, group in enumerate(groups):
-            for span in self.spans:
-                pages = group.first_page(span.start) + len(span.tables[index])
-                rows = len(span.tokens) + span.guesses + (sum(span.leeway) if span.leeway else 0)
-                if pages * group.page_size < span.start + rows:
+            for span, end in zip(self.spans, ends, strict=True):
+                skipped = 0 if group.reach is None else group.first_page(span.start)
+                if (skipped + len(span.tables[index])) * group.page_size < end:
                     raise ValueError("a span's pages do not cover it")
         if len(self.draws) != scored:
             raise ValueError("each scored row needs one draw")

@@ -3,40 +3,50 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from dataclasses import dataclass
 
 from stanchion.types.step import Drawn
 
-Job = Callable[[], list[Drawn]]
+
+@dataclass(slots=True)
+class Job:
+    work: Callable[[], list[Drawn]] | None  # None once it has an outcome
+    outcome: list[Drawn] | Exception
 
 
 class Backlog:
     """Jobs run in order, on whichever thread first needs one. An error is its own job's alone."""
 
     def __init__(self) -> None:
-        self._jobs: deque[tuple[Job, Future[list[Drawn]]]] = deque()
-        self._last: Future[list[Drawn]] | None = None
+        self._jobs: deque[Job] = deque()
+        self._last = Job(None, [])
         self._lock = threading.Lock()
 
-    def add(self, job: Job) -> Iterator[Drawn]:
-        self._last = Future()
-        self._jobs.append((job, self._last))
+    def add(self, work: Callable[[], list[Drawn]]) -> Iterator[Drawn]:
+        self._last = Job(work, [])
+        self._jobs.append(self._last)
         return self._read(self._last)
 
     def finish(self) -> None:
-        if self._last:
-            self._run_until(self._last)
+        self._run_until(self._last)
 
-    def _read(self, outcome: Future[list[Drawn]]) -> Iterator[Drawn]:
-        self._run_until(outcome)
-        yield from outcome.result()
+    def _read(self, job: Job) -> Iterator[Drawn]:
+        self._run_until(job)
+        if isinstance(job.outcome, Exception):
+            raise job.outcome
+        yield from job.outcome
 
-    def _run_until(self, wanted: Future[list[Drawn]]) -> None:
-        while not wanted.done():
+    def _run_until(self, wanted: Job) -> None:
+        while wanted.work:
             with self._lock:
-                if not wanted.done():
-                    job, outcome = self._jobs.popleft()
-                    try:
-                        outcome.set_result(job())
-                    except Exception as error:
-                        outcome.set_exception(error)
+                if wanted.work is not None:
+                    _run(self._jobs.popleft())
+
+
+def _run(job: Job) -> None:
+    assert job.work is not None
+    try:
+        job.outcome = job.work()
+    except Exception as error:
+        job.outcome = error
+    job.work = None

@@ -19,7 +19,7 @@ class Chain:
     rows: range  # of the pass
     next_token: int
     result: int | None = None  # the index of the result that sampled it, if guesses are wanted
-    draw: Draw | None = None  # that result's
+    draw: Draw | None = None  # that result's, as a draft makes it
     guesses: list[int] = field(default_factory=list)  # a negative one failed, and is the last
     queued: int = 0  # draws for guesses; a device may have yet to answer the last
     chance: float = 1.0  # that they are all right
@@ -56,9 +56,13 @@ class Chain:
         self.queued += 1
         if history := draw.history:  # which may end in LAST_SAMPLED
             history = history[:-TOKEN_BYTES] + array("i", [self.tokens[-1], *later]).tobytes()
-        sampler = replace(draw.sampler, min_p=max(draw.sampler.min_p, LEAST_MIN_P))
         position = draw.position + len(later)
-        return Draw(sampler, position, SAMPLE, 0, history, mask, context=draw.context)
+        return Draw(draw.sampler, position, SAMPLE, 0, history, mask, context=draw.context)
+
+
+def _for_a_draft(draw: Draw) -> Draw:
+    sampler = replace(draw.sampler, min_p=max(draw.sampler.min_p, LEAST_MIN_P))
+    return Draw(sampler, draw.position, SAMPLE, 0, draw.history, b"", context=draw.context)
 
 
 def chains_of(
@@ -73,6 +77,6 @@ def chains_of(
             chain.rows = chain.rows[: count - (own.stop - 1 - last)]
             chain.next_token = max(0, results[last].token)
             if span.guesses and results[last].token >= 0:
-                chain.result, chain.draw = last, draws[last]
+                chain.result, chain.draw = last, _for_a_draft(draws[last])
         yield chain
         first_row, first_draw = first_row + count, own.stop

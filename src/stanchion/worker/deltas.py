@@ -30,22 +30,25 @@ class StepEncoder:
         self._seats: defaultdict[int, Told] = defaultdict(Told)
 
     def encode(self, step: Step) -> Execute:
-        spans, draws, unsent = [], [], iter(step.draws)
+        spans, draws, end = [], [], 0
         for span in step.spans:
-            told, table = self._seats[span.seat], span.tables[0]
-            others = tuple(span.tables[1:]) if len(span.tables) > 1 else ()
+            seat, tables = span.seat, span.tables
+            told, table = self._seats[seat], tables[0]
+            others = tuple(tables[1:]) if len(tables) > 1 else ()
             kept = told.pages if table is told.table else 0
             told.table, told.pages = table, len(table)
             added = array("i", table[kept:]).tobytes() if kept < told.pages else b""
+            joined = tuple(span.joined) if span.joined else ()
+            inserts = tuple(span.inserts) if span.inserts else ()
             spans.append(
                 SentSpan(
-                    span.start, span.tokens, kept, added, others, span.scored, tuple(span.joined),
-                    span.coordinates, tuple(span.inserts), span.adapter, span.guesses,
-                    span.next_token, span.least_chance, span.seat, span.leeway,
+                    span.start, span.tokens, kept, added, others, span.scored, joined,
+                    span.coordinates, inserts, span.adapter, span.guesses, span.next_token,
+                    span.least_chance, seat, span.leeway,
                 )
             )  # fmt: skip
-            for _ in range(span.scored):
-                draw = next(unsent)
+            first, end = end, end + span.scored
+            for draw in step.draws[first:end]:
                 sampler = None if draw.sampler is told.sampler else draw.sampler
                 told.sampler = draw.sampler
                 news: SentContext | bytes | None = None
@@ -57,7 +60,7 @@ class StepEncoder:
                     told.context, told.tokens = context, len(context.tokens)
                 draws.append(
                     SentDraw(
-                        span.seat, sampler, draw.position, draw.target, draw.top_logprobs,
+                        seat, sampler, draw.position, draw.target, draw.top_logprobs,
                         draw.history, draw.mask, draw.awaits_mask, news,
                     )
                 )  # fmt: skip

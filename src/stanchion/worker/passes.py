@@ -81,5 +81,8 @@ def scored_rows(spans: list[Span]) -> list[int]:
     end = 0
     for span in spans:
         end += len(span.tokens)
-        rows += range(end - span.scored, end)
+        if span.scored == 1:  # as most are, and a range is slow to make
+            rows.append(end - 1)
+        else:
+            rows += range(end - span.scored, end)
     return rows

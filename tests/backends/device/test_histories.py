@@ -3,12 +3,14 @@
 import random
 from array import array
 
+import numpy as np
 import pytest
 import torch
 
 from stanchion.backends.device import penalties
 from stanchion.backends.device.accelerator import Processor
 from stanchion.backends.device.penalties import Histories
+from stanchion.backends.device.sampling import SAMPLER
 from stanchion.types.step import GREEDY, SAMPLE, Context, Draw
 
 
@@ -18,7 +20,7 @@ def draw_after(context, known, own):
 
 
 def on_device(histories, draws):
-    given = histories.penalties(torch.zeros(len(draws)), draws, 1000)
+    given = histories.penalties(torch.zeros(len(draws)), draws, np.zeros(len(draws), SAMPLER), 1000)
     return [given.sent[at : at + length].tolist() for _, at, length, _ in given.histories.tolist()]
 
 

@@ -2,9 +2,11 @@
 
 from array import array
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stanchion.backends.device.accelerator import Accelerator
@@ -14,6 +16,7 @@ from stanchion.backends.device.tiles import places_in_runs
 from stanchion.types.step import LAST_SAMPLED, TOKEN_BYTES, Context, Draw
 
 FLOAT32 = np.finfo(np.float32)
+FACTORS = "repetition_penalty", "frequency_penalty", "presence_penalty"
 LEAST_FACTORS = np.array([FLOAT32.tiny, FLOAT32.min, FLOAT32.min])
 SPARE_TOKENS = 1024  # that a history may gain, beyond a quarter of its length, before it moves
 
@@ -35,8 +38,10 @@ class Histories:
         self._places: dict[int, Place] = {}  # by seat
         self._used = 0
 
-    def penalties(self, inputs: Tensor, draws: list[Draw], vocab_size: int) -> Penalties | None:
-        """`inputs` holds each row's own token. None if no draw has a history."""
+    def penalties(
+        self, inputs: Tensor, draws: list[Draw], samplers: NDArray[Any], vocab_size: int
+    ) -> Penalties | None:
+        """`inputs` and `samplers` have each row's token and numbers. None if none has a history."""
         if not any(draw.history for draw in draws):
             return None
         # If this raises, some of the places are wrong, so they are kept only once it has not.
@@ -50,19 +55,14 @@ class Histories:
             if (size := 2 * max(rooms, self._used)) > len(self._tokens):
                 self._tokens = self._tokens.new_zeros(size)
         origins, kept, lengths = np.array(runs, np.int64).reshape(-1, 3).T
-        sent, samplers = np.frombuffer(added, np.int32), [draw.sampler for draw in draws]
+        sent, prompt_lengths = np.frombuffer(added, np.int32), samplers["prompt_length"]
         check_range("penalised token", sent[sent != LAST_SAMPLED], vocab_size)
-        factors = [
-            [sampler.repetition_penalty for sampler in samplers],
-            [sampler.frequency_penalty for sampler in samplers],
-            [sampler.presence_penalty for sampler in samplers],
-        ]
-        prompt_lengths = [sampler.prompt_length for sampler in samplers]
+        factors = np.array([samplers[name] for name in FACTORS])
         entries, tokens, table, floats = self._accelerator.upload(
             (origins + kept).repeat(lengths - kept) + places_in_runs(lengths - kept),
             sent,
             np.array([np.zeros_like(origins), origins, lengths, prompt_lengths], np.int32).T,
-            np.array(factors).T.clip(LEAST_FACTORS, FLOAT32.max).astype(np.float32),
+            factors.T.clip(LEAST_FACTORS, FLOAT32.max).astype(np.float32),
         )
         self._tokens[entries] = tokens
         self._places = places

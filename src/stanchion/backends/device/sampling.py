@@ -14,11 +14,12 @@ from stanchion.backends.device.accelerator import Accelerator
 from stanchion.backends.device.batch import check_range
 from stanchion.backends.device.kernels import DrawSettings, Kernels
 from stanchion.backends.device.penalties import FLOAT32, Histories
-from stanchion.types.step import SAMPLE, Draw, Drawn
+from stanchion.types.step import SAMPLE, SAMPLER_NUMBERS, Draw, Drawn
 
 # SplitMix64, as in csrc/kernels/sample.cpp. Token t's noise is the scramble of key + ODD * (t + 1).
 ODD = 0x9E3779B97F4A7C15
 MULTIPLIERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+SAMPLER = np.dtype(list(SAMPLER_NUMBERS.items()))
 
 
 def draw_tokens(
@@ -32,10 +33,12 @@ def draw_tokens(
     """The tokens, and a table for `read_results`. `inputs` holds each row's own token."""
     vocab_size = logits.shape[1]
     scores = _add_biases(accelerator, logits, draws)
-    if penalties := (histories or Histories(accelerator)).penalties(inputs, draws, vocab_size):
+    samplers = np.frombuffer(b"".join([draw.sampler.packed for draw in draws]), SAMPLER)
+    histories = histories or Histories(accelerator)
+    if penalties := histories.penalties(inputs, draws, samplers, vocab_size):
         scores = kernels.penalise(scores, penalties)
     scores = _apply_masks(accelerator, scores, draws)
-    *settings, sampled = accelerator.upload(*_settings(draws, vocab_size))
+    *settings, sampled = accelerator.upload(*_settings(draws, samplers, vocab_size))
     tokens, ranks, normalisers = kernels.pick(logits, scores, DrawSettings(*settings), sampled)
     ids = tokens[:, None]
     if top := min(vocab_size, max([draw.top_logprobs for draw in draws], default=0)):
@@ -50,29 +53,30 @@ def read_results(table: NDArray[np.int32], draws: list[Draw]) -> list[Drawn]:
     logprobs, is_drawn = bits.view(np.float32), ids[:, 0] >= 0
     columns = ids[:, 0], np.where(is_drawn, logprobs[:, 0], 0), table[:, 0] * is_drawn
     rows = zip(*(column.tolist() for column in columns), strict=True)
-    results = [Drawn(token, logprob, rank, [], []) for token, logprob, rank in rows]
-    for index, draw in enumerate(draws):
+    # The class's own constructor is written in Python, and takes twice as long.
+    results = [tuple.__new__(Drawn, (token, p, rank, [], [], b"", ())) for token, p, rank in rows]
+    for index, draw in enumerate(draws if ids.shape[1] > 1 else ()):
         if (top := draw.top_logprobs) and is_drawn[index]:
             results[index].top_ids.extend(ids[index, 1 : 1 + top].tolist())
             results[index].top_logprobs.extend(logprobs[index, 1 : 1 + top].tolist())
     return results
 
 
-def _settings(draws: list[Draw], vocab_size: int) -> list[NDArray[Any]]:
+def _settings(draws: list[Draw], samplers: NDArray[Any], vocab_size: int) -> list[NDArray[Any]]:
     """The fields of DrawSettings, and then the rows that have a temperature."""
-    samplers = [draw.sampler for draw in draws]
     targets = np.array([draw.target for draw in draws], np.int32)
     check_range("target token", targets[targets != SAMPLE], vocab_size)
-    inverses = [0 if s.temperature == 0 or s.top_k == 1 else 1 / s.temperature for s in samplers]
-    seeds = np.array([s.seed for s in samplers], np.uint64)
-    places = np.array([d.sampler.choice << 32 | d.position for d in draws], np.uint64)
+    temperatures, top_k = samplers["temperature"], samplers["top_k"]
+    inverses = 1 / np.where((temperatures == 0) | (top_k == 1), np.inf, temperatures)
+    positions = np.array([draw.position for draw in draws], np.uint64)
+    places = samplers["choice"] << np.uint64(32) | positions
     return [
         targets,
-        np.array(inverses, np.float32),
-        np.array([s.top_k if 0 < s.top_k < vocab_size else vocab_size for s in samplers], np.int32),
-        np.array([s.top_p for s in samplers], np.float32),
-        np.array([s.min_p for s in samplers], np.float32).clip(min=FLOAT32.tiny),
-        _scramble(_scramble(seeds + np.uint64(ODD)) ^ places).view(np.int64),
+        inverses.astype(np.float32),
+        np.where((top_k > 0) & (top_k < vocab_size), top_k, vocab_size).astype(np.int32),
+        samplers["top_p"].astype(np.float32),
+        samplers["min_p"].astype(np.float32).clip(min=FLOAT32.tiny),
+        _scramble(_scramble(samplers["seed"] + np.uint64(ODD)) ^ places).view(np.int64),
         np.flatnonzero(inverses),
     ]
 
