@@ -132,7 +132,9 @@ STANCHION_INLINE Halves to_float16(Vec x) {
 
 // Each lane's low byte.
 STANCHION_INLINE Octets narrow(Words x) {
-#if defined(STANCHION_AVX2)  // where GCC would move them one by one
+#if defined(STANCHION_AVX512)  // GCC would move them one by one
+  return Octets(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+#elif defined(STANCHION_AVX2)
   const __m256i bytes = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
   return Octets(_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1))));
 #else
