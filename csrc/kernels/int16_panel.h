@@ -26,6 +26,8 @@ constexpr size_t int16_panel_bytes(int inputs, bool is_squeezed) {
   return kInt16HeaderBytes + ceil_div(inputs, kOctet) * octet_bytes(is_squeezed);
 }
 
+STANCHION_INLINE Vec read_scales(const uint8_t* panel, int side) { return load_as<Vec>(panel + side * sizeof(Vec)); }
+
 constexpr uint32_t kDigitBits = 0xff80ff80, kShiftBits = 0x00070007;
 
 template <bool IsSqueezed>

@@ -1,6 +1,6 @@
 #include "linear.h"
 
-#include "tiles.h"
+#include "plan.h"
 
 namespace STANCHION_ISA {
 namespace {
@@ -9,53 +9,8 @@ namespace {
 constexpr size_t kPrefetchBytes = 8192, kBundlePrefetchBytes = 512;
 // An octet's lines are asked for together. From further off, that holds up the processor's own fetching.
 constexpr size_t kInt16BundlePrefetchBytes = 256;
-// The first tile leaves the others a plain copy of a squeezed panel, if that would stay in the
-// second-level cache. Otherwise each expands the panel for itself.
-constexpr size_t kLargestCopy = 256 << 10;
-// Every panel meets one band of rows before any meets the next, so that the band's packed inputs stay
-// in the second-level cache. A thinner band than this would wait for the weights instead.
-constexpr size_t kBandBytes = 384 << 10;
-constexpr int kThinnestBand = 32, kUncachedBand = 256, kOwnBand = 96;
-
-// Squeezed or not, a matrix's panels take inputs that are packed alike.
-template <class Body>
-void with_tile(const Matrix& matrix, bool is_squeezed, Body body) {
-  if (matrix.is_int16()) return is_squeezed ? body(Int16Tile<kLanes >= 16>{}) : body(Int16Tile<false>{});
-  with_format(matrix.format, [&](auto format) {
-    if constexpr (is_integer(format())) {
-      if (matrix.round_inputs) return body(IntegerTile<format()>{});
-    }
-    body(FloatTile<format()>{});
-  });
-}
-
-int count_bands(int rows, size_t row_floats, int threads) {
-  const int fitting = int(kBandBytes / sizeof(float) / row_floats);
-  const int bands = ceil_div(rows, fitting >= kThinnestBand ? fitting : kUncachedBand);
-  // With bands of its own, a thread reads and writes the rows that it had in the op before.
-  return rows >= threads * kOwnBand ? round_up(bands, threads) : bands;
-}
-
-// A product, cut into tiles of nearly equal height: a thin last tile would waste registers.
-//
-// A task is a panel, or a bundle of them. Few rows wait for memory, and a core reads several
-// streams faster than one. Bundle i has panels i, i + bundles, ..., so its streams run on in the next.
-struct Plan {
-  const Product* product;
-  int tiles;
-  size_t row_floats;
-  size_t offset;  // of its packed inputs in the scratch
-  int first_tile, first_task;  // among all the job's
-  int abreast, bundles, bands;
-  int ranks = 0;            // the most that a row's adapter has
-  size_t shrunk_offset = 0;  // of each row's x * A^T in the scratch
-
-  int tasks() const { return bands * product->matrix->panels() - bundles * (abreast - 1); }
-  int first_row(int tile) const { return int(int64_t(tile) * product->rows / tiles); }
-  int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
-  size_t packed(int tile) const { return offset + first_row(tile) * row_floats; }
-  size_t shrunk(int row) const { return shrunk_offset + size_t(row) * ranks; }
-};
+// With this many tiles, the first leaves the others a plain copy of a squeezed panel.
+constexpr int kTilesForCopy = 4;
 
 // Some ranks of x * A^T, for a few rows that have one adapter.
 struct Shrink {
@@ -120,7 +75,7 @@ void pack_tile(const Plan& plan, int tile, float* scratch) {
 class Outputs {
  public:
   Outputs(const Plan& plan, int panel, int first_row, int height)
-      : plan_(plan), product_(*plan.product), matrix_(*product_.matrix), first_row_(first_row), height_(height),
+      : plan_(plan), product_(*plan.product), matrix_(*product_.matrix), panel_(panel), first_row_(first_row), height_(height),
         first_(panel * matrix_.outputs_per_panel()), sides_(matrix_.gated || first_ + kLanes < matrix_.outputs ? 2 : 1) {}
 
   // What `finish` will touch, which arrives while the tile is multiplied.
@@ -159,6 +114,10 @@ class Outputs {
 
   STANCHION_INLINE void adjust(Vec (*sums)[2], int side) const {
     const int stored_row = half(side) * matrix_.outputs + column(side), count = matrix_.outputs - column(side);
+    if (matrix_.is_int16()) {
+      const Vec scales = read_scales(matrix_.panel(panel_), side);
+      for (int i = 0; i < height_; i++) sums[i][side] *= scales;
+    }
     if (matrix_.factors) {
       const Vec factors = load_first(matrix_.factors + stored_row, count);
       for (int i = 0; i < height_; i++) sums[i][side] *= factors;
@@ -196,39 +155,57 @@ class Outputs {
   const Plan& plan_;
   const Product& product_;
   const Matrix& matrix_;
-  const int first_row_, height_, first_, sides_;
+  const int panel_, first_row_, height_, first_, sides_;
 };
 
-void run_panel(const Plan& plan, int band, int index, const float* scratch) {
+// One slab of one panel, for a band. `next` is where this thread reads weights afterwards, and `paused`
+// keeps the band's sums from slab to slab.
+void run_panel(const Plan& plan, int band, int index, Slab slab, const uint8_t* next, Vec (*paused)[2],
+               const float* scratch) {
   thread_local Scratch copies;
   const Matrix& matrix = *plan.product->matrix;
-  const int tiles = plan.tiles / plan.bands;
+  const int tiles = plan.tiles / plan.bands, inputs = slab.end - slab.begin;
+  const bool is_last = slab.end == matrix.inputs;
   thread_local int next_index;
   const bool is_first = std::exchange(next_index, index + 1) != index || index == 0;  // of a run of panels
-  // Several tiles share out the fetch of the next panel, so memory works while they compute.
-  const size_t bytes = matrix.panel_bytes(), blocks = ceil_div(matrix.inputs, 32);
-  Panels panels{{matrix.panel(index)}, ptrdiff_t(tiles == 1 ? kPrefetchBytes : bytes), (bytes - 1) / (blocks * tiles) + 1};
+  // Several tiles share out the fetch of what comes next, so memory works while they compute.
+  const uint8_t* start = matrix.weights(index, slab.begin);
+  const size_t bytes = matrix.bytes_before(inputs), blocks = ceil_div(inputs, 32);
+  Panels panels{slab, {start}, tiles == 1 ? ptrdiff_t(kPrefetchBytes) : next - start, (bytes - 1) / (blocks * tiles) + 1};
   bool is_squeezed = matrix.is_squeezed();
-  uint8_t* copy = nullptr;
-  if (const size_t plain = int16_panel_bytes(matrix.inputs, false); is_squeezed && tiles > 1 && plain <= kLargestCopy) {
-    copy = reinterpret_cast<uint8_t*>(copies.floats(plain / sizeof(float)));
-    panels.copy = std::copy_n(matrix.panel(index), kInt16HeaderBytes, copy);
+  if (is_squeezed && tiles >= kTilesForCopy) {
+    panels.copy = reinterpret_cast<uint8_t*>(copies.floats(int16_panel_bytes(inputs, false) / sizeof(float)));
   }
   for (int tile = band * tiles; tile < (band + 1) * tiles; tile++, panels.ahead += panels.stride * blocks) {
     const int height = plan.height(tile);
     const Outputs outputs(plan, index, plan.first_row(tile), height);
-    outputs.fetch();
-    if (plan.ranks && is_first) outputs.fetch_adapters();
+    if (is_last) outputs.fetch();
+    if (is_last && plan.ranks && is_first) outputs.fetch_adapters();
     with_tile(matrix, is_squeezed, [&]<class Tile>(Tile) {
-      Vec sums[Tile::kRows][2];
+      Vec own[Tile::kRows][2], (*sums)[2] = paused ? std::exchange(paused, paused + height) : own;
       with_count<Tile::kRows>(height, [&](auto rows) {
         Tile::template multiply<rows()>(scratch + plan.packed(tile), matrix, panels, sums);
       });
-      outputs.finish(sums, scratch);
+      if (is_last) outputs.finish(sums, scratch);
     });
     if (!panels.copy) continue;
-    panels.ahead += panels.starts[0] - copy;
-    panels.starts[0] = copy, panels.copy = nullptr, is_squeezed = false;
+    panels.ahead += start - panels.copy;
+    panels.starts[0] = std::exchange(panels.copy, nullptr), is_squeezed = false;
+  }
+}
+
+void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
+  thread_local Scratch sums;
+  const Matrix& matrix = *plan.product->matrix;
+  const int first = plan.first_panel(stripe), end = plan.first_panel(stripe + 1);
+  const size_t rows = plan.first_row(plan.tiles / plan.bands) + 1;  // no band has more
+  const auto paused = reinterpret_cast<Vec(*)[2]>(plan.pauses() ? sums.floats((end - first) * rows * kPanelWidth) : nullptr);
+  for (Slab slab = plan.slab(0); slab.begin < matrix.inputs; slab = plan.slab(slab.end)) {
+    const uint8_t* after = slab.end < matrix.inputs ? matrix.weights(first, slab.end) : matrix.panel(end);
+    for (int index = first; index < end; index++) {
+      const uint8_t* next = index + 1 < end ? matrix.weights(index + 1, slab.begin) : after;
+      run_panel(plan, band, index, slab, next, paused ? paused + (index - first) * rows : nullptr, scratch);
+    }
   }
 }
 
@@ -236,9 +213,9 @@ template <class Tile>
 void run_bundle(const Plan& plan, int index, const float* scratch) {
   const Matrix& matrix = *plan.product->matrix;
   const ptrdiff_t ahead = matrix.is_int16() ? kInt16BundlePrefetchBytes : kBundlePrefetchBytes;
-  Panels panels{{}, ahead, (matrix.panel_bytes() - 1) / ceil_div(matrix.inputs, 32) + 1};
+  Panels panels{plan.slab(0), {}, ahead, (matrix.panel_bytes() - 1) / ceil_div(matrix.inputs, 32) + 1};
   for (int p = 0; p < plan.abreast; p++) {
-    panels.starts[p] = matrix.panel(index + p * plan.bundles);
+    panels.starts[p] = matrix.weights(index + p * plan.bundles, 0);
     Outputs(plan, index + p * plan.bundles, 0, plan.product->rows).fetch();
   }
   with_count<Tile::kRows>(plan.product->rows, [&](auto rows) {
@@ -257,7 +234,7 @@ void run_task(const Plan& plan, int task, const float* scratch) {
   const Matrix& matrix = *plan.product->matrix;
   if (task >= plan.bundles) {
     const int place = task + plan.bundles * (plan.abreast - 1);
-    return run_panel(plan, place / matrix.panels(), place % matrix.panels(), scratch);
+    return run_stripe(plan, place / plan.stripes, place % plan.stripes, scratch);
   }
   with_tile(matrix, false, [&]<class Tile>(Tile) { run_bundle<Tile>(plan, task, scratch); });
 }
@@ -270,19 +247,10 @@ void multiply(Pool& pool, Scratch& scratch, std::span<const Product> products) {
   int tiles = 0, tasks = 0;
   for (const Product& product : products) {
     if (product.rows == 0 || product.matrix->outputs == 0) continue;
-    with_tile(*product.matrix, false, [&]<class Tile>(Tile) {
-      const Matrix& matrix = *product.matrix;
-      const int abreast = Tile::abreast(product.rows), bundles = matrix.panels() / abreast;
-      // Too few tasks would leave threads idle.
-      const bool is_bundled = abreast > 1 && bundles >= 4 * pool.threads();
-      const size_t row_floats = Tile::floats_per_row(matrix.inputs);
-      const int bands = count_bands(product.rows, row_floats, pool.threads());
-      plans.push_back({&product, round_up(ceil_div(product.rows, Tile::kRows), bands), row_floats, floats, tiles,
-                       tasks, abreast, is_bundled ? bundles : 0, bands});
-    });
-    floats += product.rows * plans.back().row_floats;
-    tiles += plans.back().tiles;
-    tasks += plans.back().tasks();
+    Plan& plan = plans.emplace_back(product, pool.threads());
+    plan.offset = std::exchange(floats, floats + product.rows * plan.row_floats);
+    plan.first_tile = std::exchange(tiles, tiles + plan.tiles);
+    plan.first_task = std::exchange(tasks, tasks + plan.tasks());
   }
   const std::vector<Shrink> shrinks = plan_shrinks(plans, floats);
   float* packed = scratch.floats(floats);

@@ -141,16 +141,21 @@ struct Matrix {
   int stored_rows() const { return gated ? 2 * outputs : outputs; }
   int groups() const { return ceil_div(inputs, group); }
   size_t group_bytes() const { return header_bytes(format) + size_t(group) * input_bytes(format); }
-  int padded_inputs() const { return round_up(inputs, block_of(format)); }
   bool is_int16() const { return is_float(format) && round_inputs; }
   // With narrower vectors a core cannot outrun its memory by much, and expanding costs what it saves.
   bool is_squeezed() const { return is_int16() && format == Format::bfloat16 && kLanes >= 16; }
-  size_t panel_bytes() const {
-    if (is_int16()) return int16_panel_bytes(inputs, is_squeezed());
-    return size_t(groups()) * header_bytes(format) + size_t(padded_inputs()) * input_bytes(format);
+  // Of a panel that had only so many inputs.
+  size_t bytes_before(int input) const {
+    if (is_int16()) return int16_panel_bytes(input, is_squeezed());
+    const size_t headers = ceil_div(input, group), padded = round_up(input, block_of(format));
+    return headers * header_bytes(format) + padded * input_bytes(format);
   }
+  size_t panel_bytes() const { return bytes_before(inputs); }
+  // A chain of sums can pause only at a multiple of this many inputs.
+  int grain() const { return std::min(inputs, is_float(format) ? kInt16Block : group); }
   size_t bytes() const { return panels() * panel_bytes(); }
   uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + index * panel_bytes(); }
+  const uint8_t* weights(int index, int input) const { return panel(index) + bytes_before(input); }
 
   // Rows are numbered as in a checkpoint, gates first.
   void write_rows(Pool& pool, int first, const Slice& slice) const;

@@ -1,7 +1,8 @@
 // The inner loops of the matmul: some rows of inputs times one panel of weights, or a few.
 //
 // Each kind rearranges a tile's inputs once, with `pack`, and then multiplies it by every panel.
-// An output is one chain in input order, so the tile's height cannot change it.
+// An output is one chain in input order, so neither the tile's height nor a pause between slabs can
+// change it.
 #pragma once
 
 #include <array>
@@ -15,9 +16,15 @@ constexpr int kMostAbreast = kLanes >= 16 ? 1 : 4;
 // Of packed inputs, which may have left the second-level cache.
 constexpr size_t kInputsAheadBytes = 3072;
 
-// Panels that are read side by side, and what to fetch meanwhile: from `ahead` bytes past the start
-// of each, `stride` more bytes for each 32 inputs.
+// Some consecutive inputs. Their products go on from the sums of those before.
+struct Slab {
+  int begin, end;
+};
+
+// A slab of some panels that are read side by side, and what to fetch meanwhile: from `ahead` bytes
+// past the start of each, `stride` more bytes for each 32 inputs.
 struct Panels {
+  Slab slab;
   const uint8_t* starts[kMostAbreast];
   ptrdiff_t ahead;
   size_t stride;
@@ -39,6 +46,12 @@ struct Panels {
 
 // Totals that grow once a block must stay in memory, or the inner loop has too few registers.
 STANCHION_INLINE void forget_memory() { asm volatile("" ::: "memory"); }
+
+template <int Rows>
+STANCHION_INLINE void start_sums(Slab slab, Vec (*out)[2]) {
+  if (slab.begin) return;
+  STANCHION_UNROLL for (int i = 0; i < Rows; i++) out[i][0] = out[i][1] = Vec{};
+}
 
 // Float inputs, in blocks of 16 a row so that one pointer reaches all the tile's rows.
 template <Format F>
@@ -63,12 +76,17 @@ struct FloatTile {
   // `out` takes the first panel's rows, then the next one's.
   template <int Rows, int Count = 1>
   static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, Panels panels, Vec (*out)[2]) {
+    const Slab slab = panels.slab;
     Vec left[Count * Rows] = {}, right[Count * Rows] = {};
+    if (slab.begin) {
+      STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) left[i] = out[i][0], right[i] = out[i][1];
+    }
+    x += slab.begin * Rows;
     const size_t step = (panels.stride + 31) / 32;
     size_t offset = 0;
-    for (int base = 0; base < matrix.inputs; base += matrix.group, offset += matrix.group_bytes()) {
+    for (int base = slab.begin; base < slab.end; base += matrix.group, offset += matrix.group_bytes()) {
       const auto groups = panels.groups<F, Count>(offset);
-      const size_t size = std::min(matrix.group, matrix.inputs - base);
+      const size_t size = std::min(matrix.group, slab.end - base);
       for (size_t block = 0; block < size; block += kBlock, x += (Rows - 1) * kBlock) {
         const size_t end = std::min(block + kBlock, size);
         prefetch(x + kInputsAheadBytes / sizeof *x, Rows * kBlock);
@@ -91,6 +109,7 @@ struct FloatTile {
 };
 
 // Inputs rounded to 16 bits. A block has each row's levels, and the scales follow the last block.
+// The finished sums still lack their panel's scales.
 template <bool IsSqueezed>
 struct Int16Tile {
   static constexpr int kRows = FloatTile<Format::float32>::kRows;
@@ -114,11 +133,13 @@ struct Int16Tile {
 
   template <int Rows, int Count = 1>
   static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, Panels panels, Vec (*out)[2]) {
-    const float* scales = x + ceil_div(matrix.inputs, kInt16Block) * Rows * kWords;
+    const int skipped = panels.slab.begin / kInt16Block * Rows;
+    const float* scales = x + ceil_div(matrix.inputs, kInt16Block) * Rows * kWords + skipped;
+    x += skipped * kWords;
     const size_t step = (panels.stride + 3) / 4;
-    size_t offset = kInt16HeaderBytes;
-    STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) out[i][0] = out[i][1] = Vec{};
-    for (int rest = matrix.inputs; rest > 0; rest -= kInt16Block, x += Rows * kWords, scales += Rows) {
+    size_t offset = 0;
+    start_sums<Count * Rows>(panels.slab, out);
+    for (int rest = panels.slab.end - panels.slab.begin; rest > 0; rest -= kInt16Block, x += Rows * kWords, scales += Rows) {
       Ints left[Count * Rows] = {}, right[Count * Rows] = {};
       const float *words = x, *end = x + ceil_div(std::min(rest, kInt16Block), 2), *later = x + Rows * kWords;
       _Pragma("GCC unroll 1") for (; words < end; words += kOctet / 2, later += Rows * kOctet / 2) {
@@ -146,11 +167,6 @@ struct Int16Tile {
         out[i][0] = fma(to_float(left[i]), splat(scales[i % Rows]), out[i][0]);
         out[i][1] = fma(to_float(right[i]), splat(scales[i % Rows]), out[i][1]);
       }
-    }
-    forget_memory();
-    STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) {
-      const uint8_t* header = panels.starts[i / Rows];
-      out[i][0] *= load_as<Vec>(header), out[i][1] *= load_as<Vec>(header + sizeof(Vec));
     }
   }
 };
@@ -216,19 +232,19 @@ struct IntegerTile {
 
   template <int Rows, int Count = 1>
   static STANCHION_KERNEL void multiply(const float* tile, const Matrix& matrix, Panels panels, Vec (*out)[2]) {
-    const Block* x = reinterpret_cast<const Block*>(tile);
+    const Block* x = reinterpret_cast<const Block*>(tile) + panels.slab.begin / kBlock * Rows;
     const size_t step = panels.stride * kBlock / 32, group_bytes = matrix.group_bytes();
-    const int inputs = matrix.inputs, group = matrix.group;
+    const int end = panels.slab.end, group = matrix.group;
     size_t offset = 0;
-    STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) out[i][0] = out[i][1] = Vec{};
-    for (int base = 0; base < inputs; base += group, offset += group_bytes) {
+    start_sums<Count * Rows>(panels.slab, out);
+    for (int base = panels.slab.begin; base < end; base += group, offset += group_bytes) {
       auto groups = panels.groups<F, Count>(offset);
       Vec sums[Count * Rows][2];
       STANCHION_UNROLL for (int i = 0; i < 2 * Count * Rows; i++) {
         sums[i / 2][i % 2] = to_float(groups[i / 2 / Rows].zeros[i % 2]) * x[i / 2 % Rows].minus_group_sum;
       }
       if (Rows > 3) forget_memory();
-      for (int left = std::min(group, inputs - base); left > 0; left -= kBlock, x += Rows, panels.ahead += step) {
+      for (int left = std::min(group, end - base); left > 0; left -= kBlock, x += Rows, panels.ahead += step) {
         STANCHION_UNROLL for (int p = 0; p < Count; p++) {
           for (size_t line = 0; line < step; line += 64) prefetch(panels.starts[p] + panels.ahead + line);
           add_block<Rows>(x, groups[p], sums + p * Rows);
@@ -262,5 +278,17 @@ struct IntegerTile {
     }
   }
 };
+
+// Squeezed or not, a matrix's panels take inputs that are packed alike.
+template <class Body>
+void with_tile(const Matrix& matrix, bool is_squeezed, Body body) {
+  if (matrix.is_int16()) return is_squeezed ? body(Int16Tile<kLanes >= 16>{}) : body(Int16Tile<false>{});
+  with_format(matrix.format, [&](auto format) {
+    if constexpr (is_integer(format())) {
+      if (matrix.round_inputs) return body(IntegerTile<format()>{});
+    }
+    body(FloatTile<format()>{});
+  });
+}
 
 }  // namespace STANCHION_ISA

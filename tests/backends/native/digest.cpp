@@ -74,7 +74,8 @@ struct RandomMatrix {
 
 void check_linear(Pool& pool, Format format) {
   const int rows = between(1, between(1, 30));
-  const int outputs = between(1, rows < 4 ? 3000 : 70), inputs = between(1, 600);
+  const bool has_slabs = rows > 12 && between(0, 1);
+  const int outputs = between(1, rows < 4 ? 3000 : has_slabs ? 500 : 70), inputs = between(1, 600) + has_slabs * 4096;
   RandomMatrix weights(pool, format, outputs, inputs, between(0, 1));
   const auto bias = floats(weights.matrix.stored_rows()), residual = floats(rows * outputs);
   const auto scale = floats(inputs), shift = floats(inputs);

@@ -1,0 +1,61 @@
+// How a product is cut up, for the registers, the second-level cache and the threads.
+//
+//   rows     tiles of nearly equal height, in bands
+//   inputs   slabs, narrow enough that a band's packed inputs for one of them stay in the cache
+//   outputs  panels, in stripes. A slab meets all of a stripe before the next slab meets any
+//
+// A task is one band of one stripe, or a bundle of panels. Few rows wait for memory, and a core reads
+// several streams faster than one. Bundle i has panels i, i + bundles, ..., so its streams run on in the next.
+#pragma once
+
+#include "linear.h"
+#include "tiles.h"
+
+namespace STANCHION_ISA {
+
+struct Plan {
+  static constexpr size_t kCachedFloats = (384 << 10) / sizeof(float);
+  // A thinner band would wait for the weights, which every band reads.
+  static constexpr int kThinnestBand = 32, kTallestBand = 256;
+  // With a band of its own, a thread reads and writes the rows that it had in the op before.
+  static constexpr int kOwnBand = 96;
+  // A panel's slab has to stay in the cache too, for the band's later tiles.
+  static constexpr int kWidestSlab = 4096;
+  static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
+
+  const Product* product;
+  size_t row_floats;  // once packed
+  int tiles, bands, slab_width, stripes, abreast, bundles;
+  size_t offset = 0;                   // of its packed inputs in the scratch
+  int first_tile = 0, first_task = 0;  // among all the job's
+  int ranks = 0;                       // the most that a row's adapter has
+  size_t shrunk_offset = 0;            // of each row's x * A^T in the scratch
+
+  Plan(const Product& planned, int threads) : product(&planned) {
+    const Matrix& matrix = *product->matrix;
+    const int rows = product->rows, panels = matrix.panels(), enough_tasks = kTasksPerThread * threads;
+    with_tile(matrix, false, [&]<class Tile>(Tile) {
+      row_floats = Tile::floats_per_row(matrix.inputs), abreast = Tile::abreast(rows);
+      const int fitting = int(kCachedFloats / Tile::floats_per_row(matrix.grain()));
+      bands = ceil_div(rows, fitting < kThinnestBand ? kTallestBand : std::min(fitting, kTallestBand));
+      if (rows >= threads * kOwnBand) bands = round_up(bands, threads);
+      tiles = round_up(ceil_div(rows, Tile::kRows), bands);
+    });
+    const int to_fit = int((ceil_div(rows, bands) * row_floats - 1) / kCachedFloats + 1);
+    const int slabs = tiles == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
+    slab_width = round_up(ceil_div(matrix.inputs, slabs), matrix.grain());
+    stripes = pauses() ? std::min(panels, round_up(ceil_div(panels, kWidestStripe), enough_tasks)) : panels;
+    bundles = abreast > 1 && panels / abreast >= enough_tasks ? panels / abreast : 0;
+  }
+
+  bool pauses() const { return slab_width < product->matrix->inputs; }
+  int tasks() const { return bands * stripes - bundles * (abreast - 1); }
+  int first_row(int tile) const { return int(int64_t(tile) * product->rows / tiles); }
+  int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
+  int first_panel(int stripe) const { return int(int64_t(stripe) * product->matrix->panels() / stripes); }
+  Slab slab(int begin) const { return {begin, std::min(begin + slab_width, product->matrix->inputs)}; }
+  size_t packed(int tile) const { return offset + first_row(tile) * row_floats; }
+  size_t shrunk(int row) const { return shrunk_offset + size_t(row) * ranks; }
+};
+
+}  // namespace STANCHION_ISA
