@@ -51,13 +51,17 @@ class StepEncoder:
             for draw in step.draws[first:end]:
                 sampler = None if draw.sampler is told.sampler else draw.sampler
                 told.sampler = draw.sampler
-                news: SentContext | bytes | None = None
+                news: SentContext | bytes | int | None = None
                 if context := draw.context:
-                    if context is told.context:
-                        news = context.tokens[told.tokens :].tobytes()
-                    else:
+                    known = len(context.tokens)
+                    if context is not told.context:
+                        told.context = context
                         news = SentContext(context.tokens.tobytes(), context.lookup)
-                    told.context, told.tokens = context, len(context.tokens)
+                    elif known == told.tokens + 1:  # as in most steps, and a slice is slow to make
+                        news = context.tokens[-1]
+                    else:
+                        news = context.tokens[told.tokens :].tobytes()
+                    told.tokens = known
                 draws.append(
                     SentDraw(
                         seat, sampler, draw.position, draw.target, draw.top_logprobs,
@@ -94,7 +98,10 @@ class StepDecoder:
             if draw.sampler is not None:
                 samplers[draw.seat] = draw.sampler
             context, news = None, draw.context
-            if type(news) is bytes:
+            if type(news) is int:
+                context = self._contexts[draw.seat]
+                context.tokens.append(news)
+            elif type(news) is bytes:
                 context = self._contexts[draw.seat]
                 context.tokens.frombytes(news)
             elif type(news) is SentContext:

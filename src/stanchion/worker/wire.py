@@ -66,7 +66,7 @@ class SentDraw(msgspec.Struct, array_like=True, gc=False):
     history: bytes
     mask: bytes
     awaits_mask: bool
-    context: SentContext | bytes | None  # a new one, or the tokens that its seat's has gained
+    context: SentContext | bytes | int | None  # a new one, or what its seat's has gained
 
 
 class Execute(Message):

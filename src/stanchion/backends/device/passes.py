@@ -188,16 +188,19 @@ class Passes:
 
     def head(self, rows: Tensor) -> Tensor:
         """Logits or vectors."""
+        return self._head_and_inputs(rows)[0]
+
+    def _head_and_inputs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         assert self._head is not None
         batch = replace(self._batch, tokens=self._tokens, given=self.given).take(rows)
-        return self._head(self._routed(batch), self.hidden[rows])
+        return self._head(self._routed(batch), self.hidden[rows]), batch.tokens
 
     def draw(self, rows: list[int], draws: list[Draw]) -> Callable[[], list[Drawn]]:
         """Queues the work, and returns a function that waits for the results."""
         on_host = self._checked(rows)
         own = self._packed.groups[0].take(on_host)
         chosen, slots = self._accelerator.upload(on_host, own.slots(own.positions))
-        logits, inputs = self.head(chosen), self._tokens[chosen]
+        logits, inputs = self._head_and_inputs(chosen)
         tokens, table = draw_tokens(
             self._kernels, self._accelerator, logits, inputs, draws, self._histories
         )

@@ -86,7 +86,10 @@ class Histories:
                 self._used += room
             kept = place.sent if place.sent < known else known
             runs += place.origin, kept, length
-            added += context.tokens[kept:known]
+            if kept + 1 == known:  # as in most steps, and a slice is slow to make
+                added.append(context.tokens[kept])
+            else:
+                added += context.tokens[kept:known]
             added.frombytes(draw.history)
             place.sent = known
         return runs, added

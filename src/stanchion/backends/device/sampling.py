@@ -49,7 +49,8 @@ def draw_tokens(
 
 
 def read_results(table: NDArray[np.int32], draws: list[Draw]) -> list[Drawn]:
-    ids, bits = np.split(table[:, 1:], 2, axis=1)
+    middle = 1 + table.shape[1] // 2
+    ids, bits = table[:, 1:middle], table[:, middle:]
     logprobs, is_drawn = bits.view(np.float32), ids[:, 0] >= 0
     columns = ids[:, 0], np.where(is_drawn, logprobs[:, 0], 0), table[:, 0] * is_drawn
     rows = zip(*(column.tolist() for column in columns), strict=True)
