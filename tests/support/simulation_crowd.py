@@ -155,7 +155,8 @@ class Crowd:
         owner = self.random.choice(["wide", None])  # one request, or one for each choice
         client = self.random.choice([None, "another"]) if owner else "another"
         seconds = self.random.choice([0.01, DEAREST_MASK])
-        dear = self.add(owner, 1, 30, n=20, client=client, mask=seconds)
+        # Their replies outlast the check, or they could end before it sees them advance.
+        dear = self.add(owner, 1, 100, n=20, client=client, mask=seconds)
         self.step(self.random.randrange(20))
         (cheap,) = self.add("cheap", 1, 8, mask=self.random.choice([0, 0.001]))
         self.step((FEW_STEPS + 2 * 8) * self.config.steps_in_flight)
