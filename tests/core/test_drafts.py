@@ -52,8 +52,8 @@ def test_ngrams_back_off_when_they_miss_and_return_when_they_would_have_hit():
 
 
 def test_a_doubtful_ngram_is_not_worth_a_row_in_a_busy_step():
-    (_, alone), (_, busy) = (spans(start(NGRAM, streams), 2) for streams in (1, 32))
-    assert len(alone.tokens) > 1 == len(busy.tokens)
+    assert len(next(spans(start(NGRAM), 1)).tokens) > 11
+    assert len(next(spans(start(NGRAM, streams=8), 1)).tokens) == 11
 
 
 @pytest.mark.parametrize("streams, pays", [(1, True), (16, False)])

@@ -17,11 +17,11 @@ def add(scheduler, prompt, max_tokens=1, owner=None, **fields):
     return scheduler.add(Request(list(prompt), GREEDY, max_tokens, **fields), owner)
 
 
-def step(scheduler, token=7, guesses=()):
+def step(scheduler, token=7):
     """Runs a step that samples `token` everywhere. Returns each span's start and length."""
     works = scheduler.schedule()
     for work in works:
-        scheduler.commit(work, [Drawn(token, 0.0, 1, [], [], b"", guesses)] * len(work.draws))
+        scheduler.commit(work, [Drawn(token, 0.0, 1, [], [])] * len(work.draws))
     return [(work.span.start, len(work.span.tokens)) for work in works]
 
 
@@ -148,9 +148,8 @@ def test_a_constraint_that_raises_fails_only_its_request():
 
 def test_drafts_stop_at_max_tokens_and_never_take_a_prompts_budget():
     scheduler = make(speculation=Speculation(8, 1, 2), balance_rows=10_000, step_tokens=10)
-    add(scheduler, [7] * 4, max_tokens=4)
-    assert [step(scheduler, guesses=[7] * 8) for _ in range(2)] == [[(0, 4)], [(4, 3)]]
+    add(scheduler, [7] * 4, max_tokens=3)
+    assert step(scheduler) == [(0, 6)]
     add(scheduler, [7] * 3, max_tokens=50)
-    step(scheduler, guesses=[7] * 8)
     add(scheduler, range(100, 130))
-    assert step(scheduler) == [(3, 1), (0, 9)]
+    assert step(scheduler) == [(0, 3), (0, 7)]

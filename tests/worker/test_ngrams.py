@@ -35,10 +35,14 @@ def test_the_draft_follows_the_earliest_match_of_the_longest_suffix(tokens, coun
             own.context.tokens.append(token)
 
 
-def test_a_long_context_is_indexed_in_parts_and_then_only_its_end_is_searched():
+def test_a_long_context_is_indexed_in_parts_and_then_only_its_end_is_searched(monkeypatch):
     prompt = random.Random(0).choices(range(10, 50_000), k=20_000)
     own, searched = after(prompt, 3, 2, 4), []
-    own._search = lambda suffix, first: searched.append(len(prompt) - first) or 0
+
+    def search(text, suffix, first):
+        searched.append(len(prompt) - first)
+
+    monkeypatch.setattr("stanchion.core.ngrams._search", search)
     for _ in range(6):
         assert own.guess(len(prompt), [1]) == []
     assert searched == [15_905, 11_809, 7_713, 3_617, 1, 1]

@@ -7,6 +7,7 @@ weights. A round of guesses costs a share of the same, and a look-up costs nothi
 from typing import TYPE_CHECKING
 
 from stanchion.core.config import SchedulerConfig
+from stanchion.core.ngrams import lookup
 
 if TYPE_CHECKING:  # a sequence holds a DraftRecord
     from stanchion.core.cache import CacheManager
@@ -67,6 +68,8 @@ class DraftPolicy:
         known = max(len(sequence.tokens), sequence.scheduled + 1)
         left = sequence.longest - known - 1
         ahead = min(left, self._cache.room(sequence) - known)
+        if speculation.draft is None and sequence.is_prefilling and ahead > 0:
+            record.guesses = lookup(sequence.tokens.tobytes(), speculation)  # later, the worker's
         chance = record.odds.chance(self._odds.chance(FIRST_CHANCE))
         token_cost = 1 + self._config.balance_rows / rows
         if speculation.draft is not None and known > len(sequence.tokens):

@@ -1,14 +1,14 @@
-"""N-gram guesses: what followed the earliest other match of the longest suffix that has one."""
+"""Keeps an index of a sequence's n-grams, so that a look-up does not grow with its context."""
 
 from array import array
 from bisect import bisect_left
 
 import numpy as np
 
+from stanchion.core.ngrams import Text, lookup, suffix_lengths
 from stanchion.types.speculation import Speculation
 from stanchion.types.step import TOKEN_BYTES, Context
 
-MOST_LENGTHS = 8  # of suffixes, since each takes eight bytes for every token
 LEAST_INDEXED, MOST_INDEXED = 512, 4096  # tokens at a time; those that wait are searched in turn
 ODD, WORD, PLACE = 0x9E3779B97F4A7C15, 2**64 - 1, 2**32 - 1
 
@@ -17,8 +17,8 @@ class NGrams:
     """One sequence's. Its index is a sorted array: an n-gram's hash, and below it where it ends."""
 
     def __init__(self, context: Context, speculation: Speculation) -> None:
-        self.context, self._count = context, speculation.tokens
-        self._lengths = _lengths(speculation.shortest, speculation.longest)
+        self.context, self._speculation = context, speculation
+        self._lengths = suffix_lengths(speculation.shortest, speculation.longest)
         self._text = bytearray()
         self.drop_index()
 
@@ -40,31 +40,9 @@ class NGrams:
         text += array("i", sampled)
         if may_index and (waiting := min(position, len(known)) - self._indexed) >= LEAST_INDEXED:
             self._extend_index(self._indexed + min(waiting, MOST_INDEXED))
-        if not (follower := self._match()):
-            return []
-        # A match near the end means a loop, so the draft goes round it again.
-        return (self._tokens(follower, follower + self._count).tolist() * self._count)[
-            : self._count
-        ]
+        return lookup(text, self._speculation, self._indexed, self._find)
 
-    def _tokens(self, start: int, end: int) -> "array[int]":
-        return array("i", self._text[start * TOKEN_BYTES : end * TOKEN_BYTES])
-
-    def _match(self) -> int:
-        """Where it ends, or 0."""
-        size, follower = len(self._text) // TOKEN_BYTES, 0
-        for length in self._lengths:
-            suffix = self._text[-length * TOKEN_BYTES :]
-            # A longer suffix ends no earlier than a shorter one, so the searches make one pass.
-            first = max(0, max(follower, self._indexed + 1) - length)
-            if length >= size or not (end := self._look_up(suffix) or self._search(suffix, first)):
-                break
-            follower = end
-        return follower
-
-    def _look_up(self, suffix: bytearray) -> int:
-        if not self._index:
-            return 0
+    def _find(self, suffix: Text) -> int:
         key = 0
         for token in reversed(array("i", suffix)):
             key = (key + token + 1) * ODD & WORD
@@ -72,15 +50,10 @@ class NGrams:
         end = self._index[at] & PLACE if at < len(self._index) else 0
         return end if self._text.endswith(suffix, 0, end * TOKEN_BYTES) else 0
 
-    def _search(self, suffix: bytearray, first: int) -> int:
-        at = first * TOKEN_BYTES
-        while (at := self._text.find(suffix, at, -TOKEN_BYTES)) > 0 and at % TOKEN_BYTES:
-            at += 1
-        return (at + len(suffix)) // TOKEN_BYTES if at >= 0 else 0
-
     def _extend_index(self, end: int) -> None:
         first = max(0, self._indexed - self._lengths[-1])
-        tokens = np.array(self._tokens(first, end), np.uint64) + np.uint64(1)
+        part = self._text[first * TOKEN_BYTES : end * TOKEN_BYTES]
+        tokens = np.frombuffer(part, np.int32).astype(np.uint64) + np.uint64(1)
         ends = np.arange(self._indexed + 1, end + 1, dtype=np.uint64)
         keys, entries = np.zeros(len(ends), np.uint64), []
         for length in range(1, min(self._lengths[-1], end) + 1):
@@ -95,9 +68,3 @@ class NGrams:
             both.sort(kind="stable")
             self._index = both.data
         self._indexed = end
-
-
-def _lengths(shortest: int, longest: int) -> list[int]:
-    if longest - shortest < MOST_LENGTHS:
-        return list(range(shortest, longest + 1))
-    return sorted({round(length) for length in np.geomspace(shortest, longest, MOST_LENGTHS)})
