@@ -1,6 +1,6 @@
 import pytest
 
-from stanchion.core.recovery import RESTARTS_TO_GIVE_UP, Recovery
+from stanchion.core.recovery import RESTARTS_TO_GIVE_UP, Recovery, Suspicion
 from stanchion.types.errors import WorkerLostError
 from stanchion.types.step import NOT_FINITE, Drawn
 from tests.core.test_scheduler import add, make
@@ -112,3 +112,15 @@ def test_it_gives_up_only_when_restarts_fail_in_a_row():
     for _ in range(RESTARTS_TO_GIVE_UP + 1):
         recovery.worker_lost("no start")
     assert recovery.has_given_up
+
+
+def test_a_crash_just_after_a_blamed_request_arrives_is_no_failed_restart():
+    """Or the request that crashed would be let go, and take down a third replica."""
+    recovery = Recovery(scheduler := make())
+    recovery.next_step()
+    recovery.step_done([Drawn(1, 0.0, 1, [], [])])
+    recovery.adopt(crashing := add(scheduler, [1]), Suspicion(until=1, failures=1))
+    recovery.next_step()
+    recovery.adopt(add(scheduler, [2]), Suspicion(until=1, failures=3))
+    recovery.worker_lost("crashed")
+    assert recovery.holds(crashing, others_up=9)

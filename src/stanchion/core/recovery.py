@@ -197,7 +197,7 @@ class Recovery:
     def worker_lost(self, reason: str) -> None:
         """The worker is being replaced, or its replacement did not start."""
         running = [work for works in (*self._stale, *self._sent) for work in works]
-        if not self.worker_is_proven:
+        if not (self.worker_is_proven or running):  # work that is running came before the doubt
             self._failed_restarts += 1
         for suspicion in self._knock_on_failures or ():
             suspicion.failures -= 1
