@@ -172,6 +172,8 @@ void run_panel(const Plan& plan, int band, int index, Slab slab, const uint8_t* 
   const uint8_t* start = matrix.weights(index, slab.begin);
   const size_t bytes = matrix.bytes_before(inputs), blocks = ceil_div(inputs, 32);
   Panels panels{slab, {start}, tiles == 1 ? ptrdiff_t(kPrefetchBytes) : next - start, (bytes - 1) / (blocks * tiles) + 1};
+  // Only a lone tile, since more need the first-level cache for their inputs.
+  if (kHasPageStreams && tiles == 1) panels.has_streams = true, panels.ahead = kStreamWindowBytes;
   bool is_squeezed = matrix.is_squeezed();
   if (is_squeezed && tiles >= kTilesForCopy) {
     panels.copy = reinterpret_cast<uint8_t*>(copies.floats(int16_panel_bytes(inputs, false) / sizeof(float)));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "segment.h"
+#include "streams.h"
 
 namespace STANCHION_ISA {
 
@@ -21,7 +22,7 @@ class Lookahead {
 
   template <size_t Bytes>
   STANCHION_INLINE void fetch() {
-    if (offset_ < bytes_) prefetch(*page_ + offset_, Bytes);
+    if (offset_ < bytes_) kHasPageStreams ? prefetch<1>(*page_ + offset_, Bytes) : prefetch(*page_ + offset_, Bytes);
     if (!*++page_) page_ = first_, offset_ += Bytes;
   }
 

@@ -8,6 +8,7 @@
 #include <array>
 
 #include "matrix.h"
+#include "streams.h"
 
 namespace STANCHION_ISA {
 
@@ -29,6 +30,12 @@ struct Panels {
   ptrdiff_t ahead;
   size_t stride;
   uint8_t* copy = nullptr;  // where to leave a squeezed panel's plain octets, if anywhere
+  bool has_streams = false;  // see streams.h
+
+  STANCHION_INLINE void fetch(int panel, size_t bytes) const {
+    if (has_streams) prefetch_side_by_side(starts[panel] + ahead, bytes);
+    else prefetch(starts[panel] + ahead, bytes);
+  }
 
   // make(start) for each of the first `Count`.
   template <int Count, class Make>
@@ -92,8 +99,8 @@ struct FloatTile {
         prefetch(x + kInputsAheadBytes / sizeof *x, Rows * kBlock);
         _Pragma("GCC unroll 1") for (size_t k = block; k < end; k++, x++, panels.ahead += step) {
           STANCHION_UNROLL for (int p = 0; p < Count; p++) {
-            prefetch(panels.starts[p] + panels.ahead);
-            if (input_bytes(F) > 64) prefetch(panels.starts[p] + panels.ahead + 64);
+            if (panels.has_streams) panels.fetch(p, step);
+            else prefetch(panels.starts[p] + panels.ahead, input_bytes(F));
             const Vec left_weights = groups[p].decode(k, 0), right_weights = groups[p].decode(k, 1);
             STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
               const Vec input = splat(x[row * kBlock]);
@@ -145,7 +152,7 @@ struct Int16Tile {
       _Pragma("GCC unroll 1") for (; words < end; words += kOctet / 2, later += Rows * kOctet / 2) {
         STANCHION_UNROLL for (int line = 0; line < Rows / 4; line++) prefetch<1>(later + 16 * line);
         STANCHION_UNROLL for (int p = 0; p < Count; p++) {
-          for (size_t line = 0; line < step; line += 64) prefetch(panels.starts[p] + panels.ahead + line);
+          panels.fetch(p, step);
           STANCHION_UNROLL for (int pair = 0; pair < kOctet / 2; pair++) {
             const uint8_t* octet = panels.starts[p] + offset;
             const Words left_weights = read_pair<IsSqueezed>(octet, pair, 0), right_weights = read_pair<IsSqueezed>(octet, pair, 1);
@@ -246,7 +253,7 @@ struct IntegerTile {
       if (Rows > 3) forget_memory();
       for (int left = std::min(group, end - base); left > 0; left -= kBlock, x += Rows, panels.ahead += step) {
         STANCHION_UNROLL for (int p = 0; p < Count; p++) {
-          for (size_t line = 0; line < step; line += 64) prefetch(panels.starts[p] + panels.ahead + line);
+          panels.fetch(p, step);
           add_block<Rows>(x, groups[p], sums + p * Rows);
           groups[p].weights += kBlock * input_bytes(F);
         }
