@@ -124,3 +124,13 @@ def test_a_crash_just_after_a_blamed_request_arrives_is_no_failed_restart():
     recovery.adopt(add(scheduler, [2]), Suspicion(until=1, failures=3))
     recovery.worker_lost("crashed")
     assert recovery.holds(crashing, others_up=9)
+
+
+def test_a_worker_that_falls_sick_after_a_sound_start_is_no_failed_restart():
+    scheduler, recovery = started()
+    recovery.adopt(suspect := add(scheduler, [1]), Suspicion(until=1, failures=3))
+    recovery.next_step()
+    recovery.worker_lost("a test prompt failed")
+    assert recovery.holds(suspect, others_up=9)
+    recovery.worker_lost("its replacement did not start")
+    assert not recovery.holds(suspect, others_up=9)

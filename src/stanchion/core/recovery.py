@@ -52,6 +52,7 @@ class Recovery:
         # worker proves sick, they are forgiven, since only the first can be why.
         self._knock_on_failures: list[Suspicion] | None = None
         self._failed_restarts = 0
+        self._has_started = False  # this worker has passed a canary, even if it is now in doubt
         self.worker_is_proven = False  # it has passed a canary since it was last in doubt
 
     @property
@@ -164,7 +165,7 @@ class Recovery:
         """The canary came back. If the worker is sound, whoever kept failing on it is at fault."""
         if canary.token < 0:
             raise WorkerLostError("the model's logits for a test prompt are not finite")
-        self.worker_is_proven = True
+        self.worker_is_proven = self._has_started = True
         self._failed_restarts = 0
         self._knock_on_failures = None
         for sequence, suspicion in self._suspects.items():
@@ -197,7 +198,7 @@ class Recovery:
     def worker_lost(self, reason: str) -> None:
         """The worker is being replaced, or its replacement did not start."""
         running = [work for works in (*self._stale, *self._sent) for work in works]
-        if not (self.worker_is_proven or running):  # work that is running came before the doubt
+        if not self._has_started:
             self._failed_restarts += 1
         for suspicion in self._knock_on_failures or ():
             suspicion.failures -= 1
@@ -216,7 +217,7 @@ class Recovery:
         self._unsent.clear()
         self._stale.clear()
         self._awaiting = []
-        self.worker_is_proven = False
+        self.worker_is_proven = self._has_started = False
         self._scheduler.drop_cache()
 
     def _suspect(self, work: Work, reason: str, alone: bool) -> Suspicion:
