@@ -134,3 +134,12 @@ def test_a_worker_that_falls_sick_after_a_sound_start_is_no_failed_restart():
     assert recovery.holds(suspect, others_up=9)
     recovery.worker_lost("its replacement did not start")
     assert not recovery.holds(suspect, others_up=9)
+
+
+def test_a_crash_in_company_counts_against_a_suspect_whose_failures_were_forgiven():
+    scheduler, recovery = started(steps_in_flight=2, step_tokens=1)
+    suspect = add(scheduler, [1, 2])
+    assert recovery.next_step() and recovery.next_step()
+    recovery.adopt(suspect, Suspicion(until=1, failures=0))
+    recovery.worker_lost("crashed")
+    assert recovery.suspicion_of(suspect).failures == 1

@@ -222,9 +222,8 @@ class Recovery:
 
     def _suspect(self, work: Work, reason: str, alone: bool) -> Suspicion:
         """Note that `work` was running at a fault."""
-        is_first = work.sequence not in self._suspects
         suspicion = self._suspects.setdefault(work.sequence, Suspicion(work.span.end))
         suspicion.until = max(suspicion.until, work.span.end)
-        suspicion.failures += alone or is_first
+        suspicion.failures += alone or not suspicion.failures  # any before were forgiven
         suspicion.cause = reason
         return suspicion
