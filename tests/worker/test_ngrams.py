@@ -42,27 +42,42 @@ def test_a_long_context_is_indexed_in_parts_and_then_only_its_end_is_searched(mo
     def search(text, suffix, first):
         searched.append(len(prompt) - first)
 
-    monkeypatch.setattr("stanchion.core.ngrams._search", search)
+    monkeypatch.setattr("stanchion.core.ngrams.search", search)
     for _ in range(6):
         assert own.guess(len(prompt), [1]) == []
     assert searched == [15_905, 11_809, 7_713, 3_617, 1, 1]
     assert own.guess(len(prompt), prompt[5000:5004]) == prompt[5004:5007]
 
 
-def test_the_indexes_share_a_budget_past_which_a_context_is_searched(monkeypatch):
-    monkeypatch.setattr(endings, "INDEX_BYTES", 8000)
-    worker, prompt = endings.Endings([]), array("i", range(1000))
-    contexts = [Context(prompt, seat, Speculation(2, 1, 1)) for seat in range(2)]
+def test_a_clash_of_hashes_gives_the_guess_of_a_plain_search(monkeypatch):
+    monkeypatch.setattr(ngrams, "ODD", 1)  # every n-gram then has one hash
+    prompt = [10, 21, 4, 5, 6, 20, 21, 7, 8, 9, *range(100, 700)]
+    for may_index in False, True:
+        own = after(prompt, 3, 1, 2)
+        assert own.guess(len(prompt), [20, 21], may_index) == [7, 8, 9]
+        assert bool(own.index_bytes) == may_index
 
-    def indexed_after_a_step(*seats):
+
+def indexed_after_each(steps):
+    worker, prompt = endings.Endings([]), array("i", range(1000))
+    contexts = [Context(prompt, seat, Speculation(2, 1, 1)) for seat in range(6)]
+    for seats in steps:
         spans = [Span(999, [999], [], 1, seat=seat) for seat in seats]
         draws = [Draw(GREEDY, 1000, SAMPLE, 0, b"", b"", context=contexts[n]) for n in seats]
         results = worker.note(spans, draws, [Drawn(7, 0.0, 1, [], [])] * len(seats))
         assert [drawn.guesses for drawn in results] == [[8, 9]] * len(seats)
-        return [seat for seat, own in worker._ngrams.items() if own.index_bytes]
+        yield [seat for seat, own in worker._ngrams.items() if own.index_bytes]
 
-    steps = [0], [0, 1], [1], [1]
-    assert [indexed_after_a_step(*seats) for seats in steps] == [[0], [0], [], [1]]
+
+def test_the_indexes_share_a_budget_which_a_seat_leaves_only_when_long_away(monkeypatch):
+    monkeypatch.setattr(endings, "INDEX_BYTES", 8000)
+    monkeypatch.setattr(endings, "STALE_STEPS", 2)
+    steps = [0], [1], [0], [1], [1], [1], [1]
+    assert list(indexed_after_each(steps)) == [[0]] * 5 + [[], [1]]
+
+
+def test_new_prompts_take_turns_to_be_indexed():
+    assert list(indexed_after_each([range(6)] * 2)) == [[0, 1, 2, 3], [0, 1, 2, 3, 4, 5]]
 
 
 def test_a_wide_range_of_lengths_takes_bounded_memory_and_still_prefers_a_long_match():

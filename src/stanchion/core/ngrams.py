@@ -32,7 +32,7 @@ def lookup(
         suffix = text[-length * TOKEN_BYTES :]
         # A longer suffix ends no earlier than a shorter one, so the searches add up to one pass.
         first = max(0, max(follower, indexed + 1) - length)
-        if not (end := (indexed and find(suffix)) or _search(text, suffix, first)):
+        if not (end := (indexed and find(suffix)) or search(text, suffix, first)):
             break
         follower = end
     if not follower:
@@ -42,7 +42,8 @@ def lookup(
     return (period * -(-count // len(period)))[:count]
 
 
-def _search(text: Text, suffix: Text, first: int) -> int:
+def search(text: Text, suffix: Text, first: int) -> int:
+    """The end of the earliest match from token `first` on, or 0. The text's own end is none."""
     at = first * TOKEN_BYTES
     while (at := text.find(suffix, at, -TOKEN_BYTES)) > 0 and at % TOKEN_BYTES:
         at += 1

@@ -5,7 +5,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from stanchion.core.ngrams import Text, lookup, suffix_lengths
+from stanchion.core.ngrams import Text, lookup, search, suffix_lengths
 from stanchion.types.speculation import Speculation
 from stanchion.types.step import TOKEN_BYTES, Context
 
@@ -47,8 +47,12 @@ class NGrams:
         for token in reversed(array("i", suffix)):
             key = (key + token + 1) * ODD & WORD
         at = bisect_left(self._index, key & ~PLACE)
-        end = self._index[at] & PLACE if at < len(self._index) else 0
-        return end if self._text.endswith(suffix, 0, end * TOKEN_BYTES) else 0
+        if at == len(self._index) or self._index[at] ^ key > PLACE:
+            return 0
+        end = self._index[at] & PLACE
+        # Each rank guesses for itself, so a clash of hashes must not show what it has indexed.
+        is_match = self._text.endswith(suffix, 0, end * TOKEN_BYTES)
+        return end if is_match else search(self._text, suffix, 0)
 
     def _extend_index(self, end: int) -> None:
         first = max(0, self._indexed - self._lengths[-1])
