@@ -21,7 +21,7 @@ def draw_after(context, known, own):
 
 def on_device(histories, draws):
     given = histories.penalties(torch.zeros(len(draws)), draws, np.zeros(len(draws), SAMPLER), 1000)
-    return [given.sent[at : at + length].tolist() for _, at, length, _ in given.histories.tolist()]
+    return [given.sent[at : at + length].tolist() for at, length, _ in given.histories.tolist()]
 
 
 def test_histories_stay_right_as_they_grow_move_and_change_hands(monkeypatch):
@@ -49,3 +49,16 @@ def test_a_token_that_is_refused_leaves_no_history_half_sent():
     with pytest.raises(ValueError, match="a penalised token of the step lies outside"):
         on_device(histories, [sound, draw_after(None, 0, [1000])])
     assert on_device(histories, [sound]) == [[1, 2, 3]]
+
+
+def test_histories_past_the_budget_take_no_more_than_one_calls_need(monkeypatch):
+    monkeypatch.setattr(penalties, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(penalties, "KEPT_TOKENS", 300)
+    histories = Histories(Processor(1))
+    draws = [draw_after(Context(array("i", [n] * 79), n), 79, [n]) for n in range(8)]
+    assert on_device(histories, draws) == [[n] * 80 for n in range(8)]
+    assert len(histories._tokens) == 800
+    histories = Histories(Processor(1))
+    for n in [*range(8)] * 2:
+        assert on_device(histories, [draws[n]]) == [[n] * 80]
+    assert len(histories._tokens) == 300

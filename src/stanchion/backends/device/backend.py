@@ -13,13 +13,14 @@ from stanchion.backends.device.layers import FP8
 from stanchion.backends.device.memory import working_bytes
 from stanchion.backends.device.pages import read_pages, write_pages
 from stanchion.backends.device.passes import Passes, pass_rows
+from stanchion.backends.device.penalties import KEPT_TOKENS
 from stanchion.backends.device.self_check import check_bits
 from stanchion.backends.device.weights import Weights
 from stanchion.checkpoint.source import Delta, Floats, WeightSource
 from stanchion.ops import Linear, Program
 from stanchion.types.cache import CacheShape
 from stanchion.types.errors import StartupError, WorkerLostError
-from stanchion.types.step import Draw, Drawn, Span, count_rows
+from stanchion.types.step import TOKEN_BYTES, Draw, Drawn, Span, count_rows
 from stanchion.types.worker import Device, WorkerConfig
 
 log = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ class TensorBackend:
             slots, rank = config.adapter_slots, config.max_adapter_rank
             self._adapters = Adapters(self._weights, calls, slots, rank, config.adapter_targets)
         needed = working_bytes(self._program, self._kernels, self.max_rows, self.max_draws)
+        needed += KEPT_TOKENS * TOKEN_BYTES if self._program.head else 0
         return Device(
             backend=config.backend,
             description=f"{accelerator.description}, {config.dtype}",

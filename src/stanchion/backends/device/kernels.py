@@ -26,22 +26,12 @@ class DrawSettings(NamedTuple):
     noise_key: Tensor  # int64
 
 
-class KeptTokens(NamedTuple):
-    """Tokens by their slots in the first cache group, which must keep every position."""
-
-    tokens: Tensor
-    pages: Tensor  # as in PageTables
-    page_size: int
-
-
 class Penalties(NamedTuple):
     """The history of each row to draw from. One with no history has a length of 0."""
 
-    sent: Tensor  # histories end to end, where LAST_SAMPLED stands for the row's input
+    sent: Tensor  # the histories, in which LAST_SAMPLED stands for the row's input
     inputs: Tensor
-    kept: KeptTokens | None
-    # int32: 1 if it is kept, else 0; its origin in `kept.pages` or `sent`; its length; its prompt's
-    histories: Tensor
+    histories: Tensor  # int32: its origin in `sent`, its length, and its prompt's
     factors: Tensor  # the repetition, frequency and presence penalties
     tokens: int  # in all the histories
 

@@ -19,6 +19,7 @@ FLOAT32 = np.finfo(np.float32)
 FACTORS = "repetition_penalty", "frequency_penalty", "presence_penalty"
 LEAST_FACTORS = np.array([FLOAT32.tiny, FLOAT32.min, FLOAT32.min])
 SPARE_TOKENS = 1024  # that a history may gain, beyond a quarter of its length, before it moves
+KEPT_TOKENS = 1 << 25  # for all seats. Past that, histories are sent again in each step
 
 
 @dataclass(slots=True)
@@ -52,7 +53,8 @@ class Histories:
             self._used, places = 0, {}
             runs, added = self._place(draws, places)
             # Twice what all seats need, or those of one call would push out those of the next.
-            if (size := 2 * max(rooms, self._used)) > len(self._tokens):
+            size = max(self._used, min(2 * max(rooms, self._used), KEPT_TOKENS))
+            if size > len(self._tokens) or size <= KEPT_TOKENS < len(self._tokens):
                 self._tokens = self._tokens.new_zeros(size)
         origins, kept, lengths = np.array(runs, np.int64).reshape(-1, 3).T
         sent, prompt_lengths = np.frombuffer(added, np.int32), samplers["prompt_length"]
@@ -61,12 +63,12 @@ class Histories:
         entries, tokens, table, floats = self._accelerator.upload(
             (origins + kept).repeat(lengths - kept) + places_in_runs(lengths - kept),
             sent,
-            np.array([np.zeros_like(origins), origins, lengths, prompt_lengths], np.int32).T,
+            np.array([origins, lengths, prompt_lengths], np.int32).T,
             factors.T.clip(LEAST_FACTORS, FLOAT32.max).astype(np.float32),
         )
         self._tokens[entries] = tokens
         self._places = places
-        return Penalties(self._tokens, inputs, None, table, floats, int(lengths.sum()))
+        return Penalties(self._tokens, inputs, table, floats, int(lengths.sum()))
 
     def _place(self, draws: list[Draw], places: dict[int, Place]) -> tuple[list[int], "array[int]"]:
         """For each history its origin, how much of it is there and its length; and all the rest."""

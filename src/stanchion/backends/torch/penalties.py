@@ -8,17 +8,13 @@ from stanchion.types.step import LAST_SAMPLED
 
 
 def penalise(scores: Tensor, penalties: Penalties) -> Tensor:
-    lengths = penalties.histories[:, 2]
+    lengths = penalties.histories[:, 1]
     ends, indexes = lengths.cumsum(0), torch.arange(penalties.tokens, device=scores.device)
     rows = torch.searchsorted(ends, indexes, right=True)
-    is_recalled, origins, _, prompt_lengths = penalties.histories[rows].unbind(1)
+    origins, _, prompt_lengths = penalties.histories[rows].unbind(1)
     positions = indexes - (ends - lengths)[rows]
-    tokens = penalties.sent[(origins + positions) * (1 - is_recalled)]
+    tokens = penalties.sent[origins + positions]
     tokens = torch.where(tokens == LAST_SAMPLED, penalties.inputs[rows], tokens)
-    if kept := penalties.kept:
-        pages = kept.pages[(origins + positions // kept.page_size) * is_recalled]
-        slots = pages.long() * kept.page_size + positions % kept.page_size
-        tokens = torch.where(is_recalled > 0, kept.tokens[slots], tokens)
 
     places, flat = rows * scores.shape[1] + tokens, scores.flatten()
     counts = torch.zeros_like(flat, dtype=torch.int32)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from stanchion.backends.device import kernels
 from stanchion.backends.triton.chip import UNFUSED, blocks, padded
-from stanchion.backends.triton.pages import find_slots
 from stanchion.types import step
 
 LARGEST_BLOCK = 1024
@@ -19,12 +18,10 @@ LAST_SAMPLED, LARGEST_SCORE = tl.constexpr(step.LAST_SAMPLED), tl.constexpr(kern
 def penalise(scores: Tensor, penalties: kernels.Penalties) -> Tensor:
     rows, vocabulary = scores.shape
     marks, out = torch.zeros_like(scores, dtype=torch.int32), torch.empty_like(scores)
-    kept, pages, page_size = penalties.kept or (None, None, 1)
     block = min(LARGEST_BLOCK, padded(vocabulary))
     _mark_history[(rows,)](
-        penalties.sent, penalties.inputs, kept, pages, penalties.histories, marks,
-        vocabulary, page_size, block, **UNFUSED,
-    )  # fmt: skip
+        penalties.sent, penalties.inputs, penalties.histories, marks, vocabulary, block, **UNFUSED
+    )
     _penalise[rows, blocks(vocabulary, block)](
         scores, marks, penalties.factors, out, vocabulary, block, **UNFUSED
     )
@@ -33,22 +30,18 @@ def penalise(scores: Tensor, penalties: kernels.Penalties) -> Tensor:
 
 @triton.jit
 def _mark_history(
-    sent: tl.tensor, inputs: tl.tensor, kept: tl.tensor, pages: tl.tensor, histories: tl.tensor,
-    marks: tl.tensor, SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    sent: tl.tensor, inputs: tl.tensor, histories: tl.tensor, marks: tl.tensor,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token's mark is 1 if the prompt has it, plus 2 for each time that it was generated."""
     row = tl.program_id(0)
-    history, marks = histories + 4 * row, marks + row.to(tl.int64) * SIZE
-    is_recalled, origin = tl.load(history) > 0, tl.load(history + 1)
-    length, prompt_length = tl.load(history + 2), tl.load(history + 3)
+    history, marks = histories + 3 * row, marks + row.to(tl.int64) * SIZE
+    origin, length, prompt_length = tl.load(history), tl.load(history + 1), tl.load(history + 2)
     for first in range(0, length, BLOCK):
         at = first + tl.arange(0, BLOCK)
         is_token = at < length
-        tokens = tl.load(sent + origin + at, is_token & ~is_recalled, 0)
+        tokens = tl.load(sent + origin + at, is_token, 0)
         tokens = tl.where(tokens == LAST_SAMPLED, tl.load(inputs + row), tokens)
-        if kept is not None:
-            is_kept = is_token & is_recalled
-            tokens += tl.load(kept + find_slots(pages + origin, at, is_kept, PAGE_SIZE), is_kept, 0)
         tl.atomic_or(marks + tokens, 1, is_token & (at < prompt_length), sem="relaxed")
         tl.atomic_add(marks + tokens, 2, is_token & (at >= prompt_length), sem="relaxed")
 
