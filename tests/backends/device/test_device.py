@@ -1,6 +1,7 @@
 """What only an accelerator does, with a stand-in for its runtime: graphs, memory and faults."""
 
 from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
@@ -209,6 +210,13 @@ def test_weights_that_do_not_fit_are_named(tiny, monkeypatch):
     monkeypatch.setattr("stanchion.backends.device.weights.Weights._new", no_room)
     with pytest.raises(StartupError, match="no room for the weights; use more devices"):
         OnTensors(tiny, "torch")
+
+
+def test_a_capture_that_fails_names_the_way_round_it():
+    runtime = StandInRuntime()
+    runtime.graph = mock.Mock(side_effect=RuntimeError("too many streams"))
+    with pytest.raises(StartupError, match=r"too many streams\nUse --enforce-eager"):
+        Accelerator(CPU, runtime, 0.5).capture(lambda: None)
 
 
 def test_only_an_error_that_breaks_the_device_loses_the_worker(tiny, monkeypatch):

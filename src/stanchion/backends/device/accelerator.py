@@ -104,8 +104,14 @@ class Accelerator:
         self._graph_pool = self._graph_pool or self._runtime.graph_pool_handle()
         graph = self._new_graph()
         # NCCL's watchdog thread polls events, which would spoil a capture in the default mode.
-        with self._runtime.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
-            work()
+        try:
+            with self._runtime.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
+                work()
+        except RuntimeError as error:
+            raise StartupError(
+                f"{self.device} cannot capture a graph: {error}\nUse --enforce-eager, or fewer "
+                "cudagraph_capture_sizes in --compilation-config"
+            ) from error
         replay: Callable[[], None] = graph.replay
         return replay
 
