@@ -22,6 +22,7 @@ from benchmarks.gpu_host_checkout import find, stand_in_for_a_gpu, use_the_path
 
 STREAMS, VOCABULARY, PAGE_SIZE = 256, 64, 16
 STEPS, REPLY = 16, 512  # in a turn, and room for all the turns
+USUAL_YOUNG_OBJECTS = gc.get_threshold()[0]
 ON_HOST = torch.ops.aten.empty.memory_format, torch.ops.aten.copy_.default
 
 
@@ -53,6 +54,7 @@ class Checkout:
     configure: Callable[..., Any]
     to_message: Callable[[Any], Any]
     to_step: Callable[[Any], Any]
+    young_objects: int  # that its worker makes between collections
 
 
 def open_checkout(model: str, pages: int, length: int) -> Checkout:
@@ -66,6 +68,7 @@ def open_checkout(model: str, pages: int, length: int) -> Checkout:
             find("types.config.SchedulerConfig"),
             find("worker.wire.Execute"),
             lambda message: message.step,
+            USUAL_YOUNG_OBJECTS,
         )
     stand_in_for_a_gpu("backends.device", [STREAMS])
     group = find("types.cache.CacheGroup")(PAGE_SIZE, 1)
@@ -76,6 +79,7 @@ def open_checkout(model: str, pages: int, length: int) -> Checkout:
         find("core.config.SchedulerConfig"),
         find("worker.deltas.StepEncoder")().encode,
         find("worker.deltas.StepDecoder")().decode,
+        getattr(import_module("stanchion.worker.service"), "YOUNG_OBJECTS", USUAL_YOUNG_OBJECTS),
     )
 
 
@@ -135,7 +139,9 @@ class Steps:
 
     def turn(self) -> list[dict[str, float]]:
         """Each side does all its steps in a row, since it would have a core to itself."""
+        gc.set_threshold(USUAL_YOUNG_OBJECTS)
         scheduled = [self._schedule() for _ in range(STEPS)]
+        gc.set_threshold(self._own.young_objects)
         executed = [self._execute(sent) for _, sent in scheduled]
         return [
             {"engine": engine, "worker": worker, "bytes": len(sent), "operations": operations}

@@ -23,6 +23,9 @@ HEARTBEAT_SECONDS = 0.5
 # A rank that dies makes its peers raise. They wait, so that the cause is heard first.
 BYSTANDER_SECONDS = 0.3
 
+# More than a full step makes. They end with it, so a collection in its midst would free none.
+YOUNG_OBJECTS = 5000
+
 
 class WorkerService:
     def __init__(
@@ -103,6 +106,7 @@ class WorkerService:
             self._runner.allocate(command.cache)
             gc.freeze()  # or the device would idle while a full collection walked all of PyTorch
             atexit.register(gc.unfreeze)  # or Triton would report leaks
+            gc.set_threshold(YOUNG_OBJECTS)
             return wire.Allocated()
         if isinstance(command, wire.Copy):
             return wire.Copied(self._runner.transfer(command.transfer))
