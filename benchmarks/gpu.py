@@ -48,8 +48,10 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part named {', '.join(sorted(unknown))}")
-    if options.parts if options.serve else options.peer or options.flags:
-        parser.error("--peer and --flags go with --serve, and parts go without it")
+    if options.serve and options.parts:
+        parser.error("--serve runs no parts")
+    if not options.serve and (options.peer or options.flags):
+        parser.error("--peer and --flags go with --serve")
     return options
 
 

@@ -67,8 +67,8 @@ class DraftPolicy:
         assert speculation is not None
         known = max(len(sequence.tokens), sequence.scheduled + 1)
         left = sequence.longest - known - 1
-        ahead = min(left, self._cache.room(sequence) - known)
-        if speculation.draft is None and sequence.is_prefilling and ahead > 0:
+        spare = min(left, self._cache.room(sequence) - known)
+        if speculation.draft is None and sequence.is_prefilling and spare > 0:
             record.guesses = lookup(sequence.tokens.tobytes(), speculation)  # later, the worker's
         chance = record.odds.chance(self._odds.chance(FIRST_CHANCE))
         token_cost = 1 + self._config.balance_rows / rows
@@ -77,13 +77,13 @@ class DraftPolicy:
         else:
             # To run ahead with drafts, the worker must wait. So n-grams must have just matched.
             sound = sum(guess >= 0 for guess in record.guesses)
-        count, _ = _cheapest(min(sound, ahead, room), chance, token_cost, 1)
+        count, _ = _cheapest(min(sound, spare, room), chance, token_cost, 1)
         guesses = 0
         # A prompt's last step asks for none, or its first token would wait for the draft's prefill.
         if speculation.draft is not None and not sequence.is_prefilling:
             costs = self._config.draft_costs
             guess_cost = 1 + costs.share * (1 + self._config.balance_rows / spans)
-            most = min(speculation.tokens, ahead - count - 1, self._config.step_tokens - rows)
+            most = min(speculation.tokens, spare - count - 1, self._config.step_tokens - rows)
             most = min(most, (speculation.draft.max_length or known + most) - known)
             _, cost = _cheapest(most, chance, token_cost, guess_cost)
             saving = token_cost - cost

@@ -46,10 +46,11 @@ def resolve(
     """
     assert span.leeway is not None
     sampled = before.sampled[: span.leeway.slack + 1] or [0]
-    drafts = list(itertools.takewhile((0).__le__, before.guesses[: span.leeway.drafts]))
+    guesses = before.guesses[: span.leeway.drafts]
+    drafts = list(itertools.takewhile(lambda guess: guess >= 0, guesses))
     start, tokens = span.start + len(sampled) - 1, [sampled[-1], *drafts]
     tables = [
-        table[group.first_page(start) - group.first_page(span.start) :] if group.reach else table
+        table[left:] if (left := group.first_page(start) - group.first_page(span.start)) else table
         for group, table in zip(groups, span.tables, strict=True)
     ]
     if coordinates := span.coordinates:

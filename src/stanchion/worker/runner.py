@@ -166,6 +166,7 @@ class Runner:
             results.append(self._with_guesses(spans, own, drawn))
         whole = itertools.chain.from_iterable(results)
         if self._rank.is_last_stage and (self._config.draft or _looks_up(draws)):
+            # `whole` reads the backlog's earlier jobs, which have run by the time this one does.
             return self._backlog.add(lambda: self._endings.note(step.spans, draws, whole))
         return whole
 
