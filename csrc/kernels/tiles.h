@@ -16,6 +16,8 @@ namespace STANCHION_ISA {
 constexpr int kMostAbreast = kLanes >= 16 ? 1 : 4;
 // Of packed inputs, which may have left the second-level cache.
 constexpr size_t kInputsAheadBytes = 3072;
+// Of integer weights, on their way from the second-level cache to the first.
+constexpr size_t kWeightsAheadBytes = 1024;
 
 // Some consecutive inputs. Their products go on from the sums of those before.
 struct Slab {
@@ -182,7 +184,7 @@ struct Int16Tile {
 // the weights' zero and scale come in once for each group.
 template <Format F>
 struct IntegerTile {
-  static constexpr int kRows = kRegisters == 32 ? 6 : 4;
+  static constexpr int kRows = kLanes == 16 ? 8 : kRegisters == 32 ? 6 : 4;
   static constexpr int kBlock = block_of(F);
 
   static constexpr int abreast(int rows) { return rows <= 3 ? kMostAbreast : 1; }
@@ -275,6 +277,9 @@ struct IntegerTile {
     Ints dots[2 * Rows] = {};
     STANCHION_UNROLL for (int k = 0; k < kBlock; k += 4) {
       const Words weights[2] = {group.quad(k, 0), group.quad(k, 1)};
+      if (kLanes == 16 && Rows > 3 && k * bits_of(F) % 32 == 0) {
+        prefetch<1>(group.weights + k * input_bytes(F) + kWeightsAheadBytes, 2 * sizeof(Words));
+      }
       STANCHION_UNROLL for (int i = 0; i < 2 * Rows; i++) {
         dots[i] = Sum::add(dots[i], weights[i % 2], load_as<int32_t>(x[i / 2].levels + k));
       }
