@@ -78,7 +78,7 @@ def count_rows(spans: list[Span]) -> int:
 SAMPLER_NUMBERS = {
     "seed": "Q", "choice": "Q", "temperature": "d", "top_k": "d", "top_p": "d", "min_p": "d",
     "repetition_penalty": "d", "frequency_penalty": "d", "presence_penalty": "d",
-    "prompt_length": "q",
+    "prompt_length": "q", "bias_count": "q",
 }  # fmt: skip
 
 
@@ -102,6 +102,10 @@ class Sampler:
     @property
     def reads_history(self) -> bool:
         return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+    @property
+    def bias_count(self) -> int:
+        return len(self.bias_ids) // TOKEN_BYTES
 
     @cached_property
     def packed(self) -> bytes:
@@ -186,9 +190,10 @@ class Step:
             scored += span.scored
             ends.append(span.start + rows + span.guesses + (sum(leeway) if leeway else 0))
         for index, group in enumerate(groups):
+            size, keeps_all = group.page_size, group.reach is None
             for span, end in zip(self.spans, ends, strict=True):
-                skipped = 0 if group.reach is None else group.first_page(span.start)
-                if (skipped + len(span.tables[index])) * group.page_size < end:
+                skipped = 0 if keeps_all else group.first_page(span.start)
+                if (skipped + len(span.tables[index])) * size < end:
                     raise ValueError("a span's pages do not cover it")
         if len(self.draws) != scored:
             raise ValueError("each scored row needs one draw")

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import itertools
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,7 +15,7 @@ from stanchion.backends import host
 from stanchion.types.errors import StartupError
 from stanchion.types.worker import WorkerConfig
 
-ALIGNMENT = 16
+ALIGNED_WORDS = 4
 # Of a device's share, kept for graphs, collectives' buffers and the kernels' scratch.
 RESERVED_BYTES = 1 << 30
 
@@ -69,18 +68,20 @@ class Accelerator:
         return wait
 
     def upload(self, *arrays: NDArray[Any]) -> list[Tensor]:
-        """All in one copy."""
-        sizes = [size for array in arrays for size in (array.nbytes, -array.nbytes % ALIGNMENT)]
-        staged = self._host_tensor((sum(sizes),), torch.uint8)
-        on_host, starts = staged.numpy(), list(itertools.accumulate(sizes, initial=0))[::2]
-        for start, array in zip(starts, arrays, strict=False):
-            on_host[start : start + array.nbytes] = array.ravel().view(np.uint8)
-        parts = staged.to(self.device, non_blocking=True).split_with_sizes(sizes)[::2]
-        tensors = []
-        for part, array in zip(parts, arrays, strict=True):
-            tensor = part.view(_tensor_type(array.dtype))
-            tensors.append(tensor if array.ndim == 1 else tensor.view(array.shape))
-        return tensors
+        """All in one copy. It is of int32, since most are and each new view takes time."""
+        sizes, places, end = list[int](), [], 0
+        for array in arrays:
+            places.append((len(sizes), 4 * end))
+            words = -(-array.nbytes // 4)
+            padding = -words % ALIGNED_WORDS
+            sizes += [words, padding] if padding else [words]
+            end += words + padding
+        staged = self._host_tensor((end,), torch.int32)
+        on_host = staged.numpy()
+        for (_, start), array in zip(places, arrays, strict=True):
+            np.ndarray(array.shape, array.dtype, on_host, start)[...] = array
+        parts = staged.to(self.device, non_blocking=True).split_with_sizes(sizes)
+        return [_like(array, parts[at]) for (at, _), array in zip(places, arrays, strict=True)]
 
     def overwrite(self, tensor: Tensor, array: NDArray[Any]) -> None:
         staged = self._host_tensor(array.shape, tensor.dtype)
@@ -118,6 +119,13 @@ class Accelerator:
     def _host_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """PyTorch reuses pinned memory only once the copies that were queued on it have run."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.device.type != "cpu")
+
+
+def _like(array: NDArray[Any], words: Tensor) -> Tensor:
+    tensor = words if array.dtype == np.int32 else words.view(_tensor_type(array.dtype))
+    if array.nbytes % 4:
+        tensor = tensor[: array.size]
+    return tensor if array.ndim == 1 else tensor.view(array.shape)
 
 
 @functools.cache

@@ -203,7 +203,8 @@ class BatchPacker:
 
 
 def check_range(name: str, values: NDArray[np.integer], end: int) -> None:
-    if len(values) and not 0 <= values.min() <= values.max() < end:
+    # Unsigned, a negative value is too large as well.
+    if len(values) and values.astype(np.uint64).max() >= end:
         raise ValueError(f"a {name} of the step lies outside 0 to {end - 1}")
 
 

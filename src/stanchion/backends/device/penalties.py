@@ -60,8 +60,9 @@ class Histories:
         sent, prompt_lengths = np.frombuffer(added, np.int32), samplers["prompt_length"]
         check_range("penalised token", sent[sent != LAST_SAMPLED], vocab_size)
         factors = np.array([samplers[name] for name in FACTORS])
+        counts = lengths - kept
         entries, tokens, table, floats = self._accelerator.upload(
-            (origins + kept).repeat(lengths - kept) + places_in_runs(lengths - kept),
+            (origins + kept).repeat(counts) + places_in_runs(counts),
             sent,
             np.array([origins, lengths, prompt_lengths], np.int32).T,
             factors.T.clip(LEAST_FACTORS, FLOAT32.max).astype(np.float32),

@@ -32,8 +32,8 @@ def draw_tokens(
 ) -> tuple[Tensor, Tensor]:
     """The tokens, and a table for `read_results`. `inputs` holds each row's own token."""
     vocab_size = logits.shape[1]
-    scores = _add_biases(accelerator, logits, draws)
     samplers = np.frombuffer(b"".join([draw.sampler.packed for draw in draws]), SAMPLER)
+    scores = _add_biases(accelerator, logits, draws, samplers["bias_count"])
     histories = histories or Histories(accelerator)
     if penalties := histories.penalties(inputs, draws, samplers, vocab_size):
         scores = kernels.penalise(scores, penalties)
@@ -88,12 +88,14 @@ def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ x >> np.uint64(31)
 
 
-def _add_biases(accelerator: Accelerator, scores: Tensor, draws: list[Draw]) -> Tensor:
-    ids = np.frombuffer(b"".join([draw.sampler.bias_ids for draw in draws]), np.int32)
-    if not len(ids):
+def _add_biases(
+    accelerator: Accelerator, scores: Tensor, draws: list[Draw], counts: NDArray[np.int64]
+) -> Tensor:
+    if not counts.any():
         return scores
+    ids = np.frombuffer(b"".join(draw.sampler.bias_ids for draw in draws), np.int32)
     check_range("biased token", ids, scores.shape[1])
-    rows = np.arange(len(draws)).repeat([len(draw.sampler.bias_ids) // 4 for draw in draws])
+    rows = np.arange(len(draws)).repeat(counts)
     values = np.frombuffer(b"".join(draw.sampler.bias_values for draw in draws), np.float32)
     places, biases = accelerator.upload(rows * scores.shape[1] + ids, values)
     return scores.flatten().index_add(0, places, biases).view_as(scores)

@@ -48,22 +48,22 @@ def cut_tiles(
     a tile.
     """
     row = np.flatnonzero(np.minimum(offsets, positions % tiling.chunk) % tiling.height == 0)
-    rows, start = np.diff(row, append=len(positions)), positions[row]
+    rows, start = _run_lengths(row, len(positions)), positions[row]
     first_key = np.maximum(0, start + 1 - tiling.window)
     later = joined_after[row + rows - 1] * tiling.joins
     end_key = np.minimum(start + rows + later, tiling.selected)
     segments = (end_key - 1) // SEGMENT - first_key // SEGMENT + 1
-    span_rows = np.diff(np.flatnonzero(offsets == 0), append=len(offsets))
+    span_rows = _run_lengths(np.flatnonzero(offsets == 0), len(offsets))
     is_short = span_rows.repeat(span_rows)[row] <= tiling.height
     needed = rows * segments * (is_short & (segments > 1))
-    is_split = (needed > 0) & (needed.cumsum() <= tiling.partials)
-    first_partial = needed.cumsum() - needed
+    ends = needed.cumsum()
+    is_split, first_partial = (needed > 0) & (ends <= tiling.partials), ends - needed
 
-    merges = np.stack([first_partial, rows, segments * is_split], 1).repeat(rows, 0)
+    merges = np.array([first_partial, rows, segments * is_split]).T.repeat(rows, 0)
     merges[:, 0] += places_in_runs(rows)
 
     counts = np.where(is_split, segments, 1)
-    table = np.stack([row, rows, first_key, end_key, first_partial], 1).repeat(counts, 0)
+    table = np.array([row, rows, first_key, end_key, first_partial]).T.repeat(counts, 0)
     _, rows, first_key, end_key, partial = table.T
     index, is_split = places_in_runs(counts), is_split.repeat(counts)
     edge = (first_key // SEGMENT + index) * SEGMENT
@@ -74,7 +74,12 @@ def cut_tiles(
     return table[np.argsort(first_key - end_key - rows * UNBOUNDED, kind="stable")], merges
 
 
+def _run_lengths(starts: Integers, end: int) -> Integers:
+    lengths: Integers = np.concatenate([starts, [end]])[1:] - starts
+    return lengths
+
+
 def places_in_runs(lengths: Integers) -> Integers:
     """0 to n - 1 for each length n, end to end."""
-    starts: Integers = lengths.cumsum() - lengths
-    return np.arange(lengths.sum(), dtype=np.int64) - starts.repeat(lengths)
+    starts: Integers = (lengths.cumsum() - lengths).repeat(lengths)
+    return np.arange(len(starts), dtype=np.int64) - starts
