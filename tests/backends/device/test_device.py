@@ -86,10 +86,9 @@ def test_a_split_model_narrows_its_experts_at_start_up_alone(family, monkeypatch
 
 def test_a_step_of_256_streams_reads_the_head_once(tiny, monkeypatch):
     engine = OnTensors(tiny, "torch", EAGER, 4096, runtime=StandInRuntime(), max_sequences=256)
-    head, rows = passes.Passes.head, []
-    monkeypatch.setattr(
-        passes.Passes, "head", lambda own, x: (rows.append(len(x)), head(own, x))[1]
-    )
+    own, rows = engine.backend.passes, []
+    head = own._head
+    monkeypatch.setattr(own, "_head", lambda batch, x: (rows.append(len(x)), head(batch, x))[1])
     engine.run([Request([token], GREEDY, 1) for token in range(256)])
     assert rows == [256]
 

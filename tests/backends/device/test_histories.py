@@ -20,7 +20,8 @@ def draw_after(context, known, own):
 
 
 def on_device(histories, draws):
-    given = histories.penalties(torch.zeros(len(draws)), draws, np.zeros(len(draws), SAMPLER), 1000)
+    inputs, samplers = torch.zeros(len(draws)), np.zeros(len(draws), SAMPLER)
+    given, _ = histories.penalties(inputs, draws, samplers, 1000)
     return [given.sent[at : at + length].tolist() for at, length, _ in given.histories.tolist()]
 
 

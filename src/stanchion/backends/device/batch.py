@@ -4,7 +4,7 @@ import itertools
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,9 +97,6 @@ class HostRows(NamedTuple):
     pages: NDArray[np.int32]
     size: int
 
-    def take(self, rows: NDArray[Any]) -> "HostRows":
-        return HostRows(self.positions[rows], self.origins[rows], self.pages, self.size)
-
     def slots(self, positions: Integers) -> Integers:
         """Of one position for each row."""
         found = self.pages[self.origins + positions // self.size].astype(np.int64)
@@ -109,7 +106,6 @@ class HostRows(NamedTuple):
 class PackedBatch(NamedTuple):
     integers: NDArray[np.int32]
     tiles: list[Integers]  # for each tiling
-    groups: list[HostRows]
 
 
 class BatchPacker:
@@ -188,7 +184,7 @@ class BatchPacker:
         for place, part in zip(self._parts, parts, strict=True):
             integers[place][: len(part)] = part
         integers[self.pages_start :] = pages
-        return PackedBatch(integers, tiles, groups)
+        return PackedBatch(integers, tiles)
 
     def _append_tables(
         self, pages: NDArray[np.int32], spans: list[Span], index: int

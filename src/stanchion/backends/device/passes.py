@@ -77,6 +77,7 @@ class Passes:
         # Every pass ends in these, so that a graph has no output of its own.
         rows = pass_rows(program, accelerator)
         self._tokens = self._zeros(rows, dtype=torch.int32)
+        self._row_numbers = torch.arange(rows, device=accelerator.device)
         floats = partial(torch.empty, dtype=torch.float32, device=accelerator.device)
         self.hidden = floats((rows, program.body.output.width))
         width = next((call.op.width for call in program.calls if isinstance(call.op, Given)), None)
@@ -119,7 +120,7 @@ class Passes:
         if self._tables and not resident:
             graph, padded = None, spans
         packer = graph.packer if graph else self._packer(self._rows)
-        self._packed = packed = packer.pack(padded, self._bounds, resident)
+        packed = packer.pack(padded, self._bounds, resident)
         if len(self._queued) == PASSES_AHEAD:
             self._queued.popleft()()
         if self.given is not None:
@@ -179,12 +180,11 @@ class Passes:
 
     def choose(self, rows: list[int]) -> Tensor:
         """These rows of the last pass, as an index on the device."""
-        return self._accelerator.upload(self._checked(rows))[0]
-
-    def _checked(self, rows: list[int]) -> NDArray[np.int64]:
+        if rows == list(range(self._rows)):  # as in every pass of decodes
+            return self._row_numbers[: self._rows]
         chosen = np.array(rows, np.int64)
         check_range("chosen row", chosen, self._rows)
-        return chosen
+        return self._accelerator.upload(chosen)[0]
 
     def head(self, rows: Tensor) -> Tensor:
         """Logits or vectors."""
@@ -197,14 +197,12 @@ class Passes:
 
     def draw(self, rows: list[int], draws: list[Draw]) -> Callable[[], list[Drawn]]:
         """Queues the work, and returns a function that waits for the results."""
-        on_host = self._checked(rows)
-        own = self._packed.groups[0].take(on_host)
-        chosen, slots = self._accelerator.upload(on_host, own.slots(own.positions))
+        chosen = self.choose(rows)
         logits, inputs = self._head_and_inputs(chosen)
         tokens, table = draw_tokens(
             self._kernels, self._accelerator, logits, inputs, draws, self._histories
         )
         # A row with no token has ended its request, and whatever follows from it is discarded.
-        self._sampled[slots] = tokens.clamp(min=0)
+        self._sampled[self._batch.tables[0].slots[chosen]] = tokens.clamp(min=0)
         download = self._accelerator.download(table)
         return lambda: read_results(download(), draws)

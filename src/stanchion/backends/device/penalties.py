@@ -1,6 +1,7 @@
 """What the penalties' kernel reads. Histories stay on the device, and draws send their ends."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +41,19 @@ class Histories:
         self._used = 0
 
     def penalties(
-        self, inputs: Tensor, draws: list[Draw], samplers: NDArray[Any], vocab_size: int
-    ) -> Penalties | None:
-        """`inputs` and `samplers` have each row's token and numbers. None if none has a history."""
+        self,
+        inputs: Tensor,
+        draws: list[Draw],
+        samplers: NDArray[Any],
+        vocab_size: int,
+        others: Sequence[NDArray[Any]] = (),
+    ) -> tuple[Penalties | None, list[Tensor]]:
+        """`inputs` and `samplers` have each row's token and numbers. None if none has a history.
+
+        `others` reach the device in the same copy, and come back too.
+        """
         if not any(draw.history for draw in draws):
-            return None
+            return None, self._accelerator.upload(*others)
         # If this raises, some of the places are wrong, so they are kept only once it has not.
         places, self._places = self._places, {}
         runs, added = self._place(draws, places)
@@ -61,15 +70,16 @@ class Histories:
         check_range("penalised token", sent[sent != LAST_SAMPLED], vocab_size)
         factors = np.array([samplers[name] for name in FACTORS])
         counts = lengths - kept
-        entries, tokens, table, floats = self._accelerator.upload(
+        entries, tokens, table, floats, *rest = self._accelerator.upload(
             (origins + kept).repeat(counts) + places_in_runs(counts),
             sent,
             np.array([origins, lengths, prompt_lengths], np.int32).T,
             factors.T.clip(LEAST_FACTORS, FLOAT32.max).astype(np.float32),
+            *others,
         )
         self._tokens[entries] = tokens
         self._places = places
-        return Penalties(self._tokens, inputs, table, floats, int(lengths.sum()))
+        return Penalties(self._tokens, inputs, table, floats, int(lengths.sum())), rest
 
     def _place(self, draws: list[Draw], places: dict[int, Place]) -> tuple[list[int], "array[int]"]:
         """For each history its origin, how much of it is there and its length; and all the rest."""

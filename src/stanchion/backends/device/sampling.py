@@ -35,10 +35,13 @@ def draw_tokens(
     samplers = np.frombuffer(b"".join([draw.sampler.packed for draw in draws]), SAMPLER)
     scores = _add_biases(accelerator, logits, draws, samplers["bias_count"])
     histories = histories or Histories(accelerator)
-    if penalties := histories.penalties(inputs, draws, samplers, vocab_size):
+    numbers = _settings(draws, samplers, vocab_size)
+    penalties, (*settings, sampled) = histories.penalties(
+        inputs, draws, samplers, vocab_size, numbers
+    )
+    if penalties:
         scores = kernels.penalise(scores, penalties)
     scores = _apply_masks(accelerator, scores, draws)
-    *settings, sampled = accelerator.upload(*_settings(draws, samplers, vocab_size))
     tokens, ranks, normalisers = kernels.pick(logits, scores, DrawSettings(*settings), sampled)
     ids = tokens[:, None]
     if top := min(vocab_size, max([draw.top_logprobs for draw in draws], default=0)):
