@@ -66,12 +66,12 @@ def indexed_after_each(steps):
         draws = [Draw(GREEDY, 1000, SAMPLE, 0, b"", b"", context=contexts[n]) for n in seats]
         results = worker.note(spans, draws, [Drawn(7, 0.0, 1, [], [])] * len(seats))
         assert [drawn.guesses for drawn in results] == [[8, 9]] * len(seats)
-        yield [seat for seat, own in worker._ngrams.items() if own.index_bytes]
+        yield [seat for seat, own in worker._ngrams.by_seat.items() if own.index_bytes]
 
 
 def test_the_indexes_share_a_budget_which_a_seat_leaves_only_when_long_away(monkeypatch):
-    monkeypatch.setattr(endings, "INDEX_BYTES", 8000)
-    monkeypatch.setattr(endings, "STALE_STEPS", 2)
+    monkeypatch.setattr(ngrams, "INDEX_BYTES", 8000)
+    monkeypatch.setattr(ngrams, "STALE_STEPS", 2)
     steps = [0], [1], [0], [1], [1], [1], [1]
     assert list(indexed_after_each(steps)) == [[0]] * 5 + [[], [1]]
 

@@ -4,13 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 from stanchion.core.relative import Ending, ending_of, resolve
 from stanchion.types.cache import CacheGroup
-from stanchion.types.step import NO_TOKEN, Context, Draw, Drawn, Span, Step
-from stanchion.worker.ngrams import NGrams
+from stanchion.types.step import NO_TOKEN, Draw, Drawn, Span, Step
+from stanchion.worker.ngrams import SeatNGrams
 
 NOTHING = Ending([])
-INDEX_BYTES = 256 << 20  # for all seats, or many choices of a long prompt could exhaust the host
-INDEXING_SEATS = 4  # in a step, or many new prompts together would hold it up
-STALE_STEPS = 64  # away for so long, a seat is not merely in another stage of the pipeline
 
 
 class Endings:
@@ -23,14 +20,12 @@ class Endings:
     ) -> None:
         self._groups, self._agree = groups, agree
         self._endings: dict[int, Ending] = {}
-        self._ngrams: dict[int, NGrams] = {}
-        self._step, self._last_steps = 0, dict[int, int]()  # in which each seat looked up
+        self._ngrams = SeatNGrams()
 
     def note(self, spans: list[Span], draws: list[Draw], drawn: Iterable[Drawn]) -> list[Drawn]:
         """A step's results, with the n-gram guesses that its draws ask for."""
         results, end = list(drawn), 0
-        turns = INDEXING_SEATS if self._has_room_to_index() else 0
-        self._step += 1
+        self._ngrams.start_step()
         for span in spans:
             first, end = end, end + span.scored
             if first == end:
@@ -39,33 +34,12 @@ class Endings:
             if ending.sampled and (context := draws[end - 1].context) and context.lookup:
                 while not draws[first].context:  # it scores a prompt's token
                     first += 1
-                position, ngrams = draws[first].position, self._ngrams_of(context)
-                held = ngrams.index_bytes
-                guesses = ngrams.guess(position, ending.sampled, turns > 0)
-                turns -= ngrams.index_bytes > held
-                if guesses:
+                if guesses := self._ngrams.guess(context, draws[first].position, ending.sampled):
                     last = first + len(ending.sampled) - 1
                     results[last] = results[last]._replace(guesses=guesses)
                     ending = Ending(ending.sampled, guesses)
             self._endings[span.seat] = ending
         return results
-
-    def _has_room_to_index(self) -> bool:
-        """If not, the seats that have long been away give theirs up."""
-        if sum([ngrams.index_bytes for ngrams in self._ngrams.values()]) < INDEX_BYTES:
-            return True
-        for seat, step in self._last_steps.items():
-            if self._step - step >= STALE_STEPS:
-                self._ngrams[seat].drop_index()
-        return False
-
-    def _ngrams_of(self, context: Context) -> NGrams:
-        self._last_steps[context.seat] = self._step
-        ngrams = self._ngrams.get(context.seat)
-        if ngrams is None or ngrams.context is not context:
-            assert context.lookup is not None
-            ngrams = self._ngrams[context.seat] = NGrams(context, context.lookup)
-        return ngrams
 
     def resolve(self, step: Step) -> Step:
         """With no relative span. Every earlier step must have been noted, or have failed."""

@@ -11,6 +11,9 @@ from stanchion.types.step import TOKEN_BYTES, Context
 
 LEAST_INDEXED, MOST_INDEXED = 512, 4096  # tokens at a time; those that wait are searched in turn
 ODD, WORD, PLACE = 0x9E3779B97F4A7C15, 2**64 - 1, 2**32 - 1
+INDEX_BYTES = 256 << 20  # for all seats, or many choices of a long prompt could exhaust the host
+INDEXING_SEATS = 4  # in a step, or many new prompts together would hold it up
+STALE_STEPS = 64  # away for so long, a seat is not merely in another stage of the pipeline
 
 
 class NGrams:
@@ -20,6 +23,7 @@ class NGrams:
         self.context, self._speculation = context, speculation
         self._lengths = suffix_lengths(speculation.shortest, speculation.longest)
         self._text = bytearray()
+        self.last_step = 0  # in which it guessed
         self.drop_index()
 
     @property
@@ -72,3 +76,29 @@ class NGrams:
             both.sort(kind="stable")
             self._index = both.data
         self._indexed = end
+
+
+class SeatNGrams:
+    """Each seat's n-grams. Their indexes share a budget of memory, and take turns to grow."""
+
+    def __init__(self) -> None:
+        self.by_seat: dict[int, NGrams] = {}
+        self._step = self._turns = 0
+
+    def start_step(self) -> None:
+        """With no room left, the seats that have long been away give theirs up."""
+        has_room = sum([own.index_bytes for own in self.by_seat.values()]) < INDEX_BYTES
+        for own in () if has_room else self.by_seat.values():
+            if self._step - own.last_step >= STALE_STEPS:
+                own.drop_index()
+        self._step, self._turns = self._step + 1, INDEXING_SEATS if has_room else 0
+
+    def guess(self, context: Context, position: int, sampled: list[int]) -> list[int]:
+        own = self.by_seat.get(context.seat)
+        if own is None or own.context is not context:
+            assert context.lookup is not None
+            own = self.by_seat[context.seat] = NGrams(context, context.lookup)
+        own.last_step, held = self._step, own.index_bytes
+        guesses = own.guess(position, sampled, self._turns > 0)
+        self._turns -= own.index_bytes > held
+        return guesses
