@@ -13,7 +13,6 @@ namespace STANCHION_ISA {
 namespace {
 
 constexpr auto kSpinTime = std::chrono::microseconds(100);
-constexpr int kNoTask = -1;
 
 void relax() {
 #if defined(__x86_64__)
@@ -23,14 +22,22 @@ void relax() {
 #endif
 }
 
-int claim(std::atomic<uint64_t>& range, bool from_front) {
-  uint64_t seen = range.load();
-  while (uint32_t(seen) < seen >> 32) {
-    if (range.compare_exchange_weak(seen, from_front ? seen + 1 : seen - (uint64_t{1} << 32))) {
-      return from_front ? int(uint32_t(seen)) : int(seen >> 32) - 1;
-    }
+struct Tasks {
+  uint32_t begin, end;
+
+  explicit operator bool() const { return begin < end; }
+  uint64_t packed() const { return begin | uint64_t(end) << 32; }
+  static Tasks unpack(uint64_t range) { return {uint32_t(range), uint32_t(range >> 32)}; }
+};
+
+// A quarter of what is left. A claim waits for the thread's stores to land, so they should be few.
+Tasks claim(std::atomic<uint64_t>& range, bool from_front) {
+  for (uint64_t seen = range.load(); const Tasks left = Tasks::unpack(seen);) {
+    const uint32_t count = (left.end - left.begin + 3) / 4, cut = from_front ? left.begin + count : left.end - count;
+    const Tasks front{left.begin, cut}, back{cut, left.end};
+    if (range.compare_exchange_weak(seen, (from_front ? back : front).packed())) return from_front ? front : back;
   }
-  return kNoTask;
+  return {};
 }
 
 }  // namespace
@@ -73,7 +80,6 @@ Pool::~Pool() { stop(); }
 
 void Pool::stop() {
   stopping_ = true;
-  job_++;
   started_.notify();
   for (std::thread& helper : helpers_) helper.join();
 }
@@ -92,44 +98,47 @@ void Pool::keep_helpers_away() {
 
 void Pool::run(int count, const void* state, Call call) {
   if (count == 0) return;
-  if (count == 1) {
-    call(state, 0);
-    progress_.fetch_add(1, std::memory_order_relaxed);
-    return;
-  }
+  if (count == 1) return call(state, 0), count_progress();
   const std::lock_guard own_turn(turn_);
   keep_helpers_away();
-  state_ = state;
-  call_ = call;
-  unfinished_ = count;
-  for (uint64_t thread = 0, n = shares_.size(); thread < n; thread++) {
-    shares_[thread].range = count * thread / n | count * (thread + 1) / n << 32;
+  const auto first = [&](uint64_t thread) { return uint32_t((count * thread + threads() - 1) / threads()); };
+  for (int thread = 0; thread < threads(); thread++) {
+    Share& share = shares_[thread];
+    share.state = state, share.call = call;
+    share.range.store(Tasks{first(thread), first(thread + 1)}.packed(), std::memory_order_release);
   }
-  job_++;
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // or a helper could fall asleep unseen
   started_.notify();
-  work(0);
-  finished_.wait([this] { return unfinished_ == 0; });
+  left_to_helpers_ += count;
+  const auto is_done = [this] { return helped_ == left_to_helpers_; };
+  for (int offset = 0; offset < threads() && (offset == 0 || !is_done()); offset++) left_to_helpers_ -= work_on(0, offset);
+  finished_.wait(is_done);
 }
 
-// The job is read only after a claim, and cannot end before that task is counted. So a thread
+// Empties the share that is `offset` after the thread's own, and returns how many tasks it ran.
+//
+// A job is read only after a claim, and cannot end before those tasks are counted. So a thread
 // that arrives late never mixes up two jobs.
-void Pool::work(int thread) {
+int Pool::work_on(int thread, int offset) {
+  Share& share = shares_[(thread + offset) % threads()];
   int done = 0;
-  for (int offset = 0; offset < threads(); offset++) {
-    std::atomic<uint64_t>& range = shares_[(thread + offset) % threads()].range;
-    for (int task; (task = claim(range, offset == 0)) != kNoTask; done++) {
-      call_(state_, task);
-      if (thread == 0) progress_.fetch_add(1, std::memory_order_relaxed);
+  while (const Tasks tasks = claim(share.range, offset == 0)) {
+    const Call call = share.call;
+    const void* state = share.state;
+    for (uint32_t task = tasks.begin; task < tasks.end; task++, done++) {
+      call(state, int(task));
+      if (thread == 0) count_progress();
     }
   }
-  if (done > 0 && unfinished_.fetch_sub(done) == done) finished_.notify();
+  return done;
 }
 
 void Pool::serve(int thread) {
-  for (uint64_t seen = 0;; work(thread)) {
-    started_.wait([&] { return job_ != seen; });
-    seen = job_;
-    if (stopping_) return;
+  while (!stopping_) {
+    started_.wait([&] { return Tasks::unpack(shares_[thread].range) || stopping_; });
+    for (int offset = 0; offset < threads(); offset++) {
+      if (const int done = work_on(thread, offset)) helped_ += done, finished_.notify();
+    }
   }
 }
 

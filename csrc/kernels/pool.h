@@ -42,9 +42,11 @@ class Pool {
  private:
   using Call = void (*)(const void*, int);
 
-  // Unclaimed tasks: the first in the low half and the end in the high half.
+  // All that a thread needs to start, in one line, since a line takes up to 200 ns from core to core.
   struct alignas(64) Share {
-    std::atomic<uint64_t> range{0};
+    std::atomic<uint64_t> range{0};  // unclaimed tasks: the first in the low half and the end in the high half
+    const void* state = nullptr;
+    Call call = nullptr;
   };
 
   // Waits by spinning briefly, since the next op is microseconds away, and then by sleeping.
@@ -61,22 +63,21 @@ class Pool {
   };
 
   void run(int count, const void* state, Call call);
-  void work(int thread);
+  int work_on(int thread, int offset);
+  void count_progress() { progress_.store(progress() + 1, std::memory_order_relaxed); }
   void serve(int thread);
   void stop();
   void keep_helpers_away();
 
-  std::mutex turn_;
   std::vector<Share> shares_;
   std::vector<std::thread> helpers_;
-  int callers_cpu_ = -1;
-  alignas(64) std::atomic<uint64_t> job_{0};
-  const void* state_ = nullptr;
-  Call call_ = nullptr;
   std::atomic<bool> stopping_{false};
-  alignas(64) std::atomic<int> unfinished_{0};
-  alignas(64) std::atomic<uint64_t> progress_{0};
   Signal started_, finished_;
+  alignas(64) std::atomic<uint64_t> helped_{0};  // tasks that helpers have finished, in all jobs
+  alignas(64) std::mutex turn_;                  // only callers write from here on
+  std::atomic<uint64_t> progress_{0};
+  uint64_t left_to_helpers_ = 0;
+  int callers_cpu_ = -1;
 };
 
 }  // namespace STANCHION_ISA
