@@ -131,6 +131,19 @@ struct Entry {
   }
 };
 
+// A key's terms each lie in a line of their own, and with few rows those have left the caches.
+void fetch_entries(const AttentionInputs& in, const Span& span, int row) {
+  const Cache& cache = in.cache;
+  const int position = span.position(row), slot = position % cache.paging.page_size;
+  if (row != span.first_row && slot != 0) return;
+  const int page = cache.paging.table(span)[position / cache.paging.page_size];
+  for (int head = 0; head < cache.kv_heads; head++) {
+    prefetch_to_write(cache.keys<uint8_t>(page, head), cache.key_bytes());
+    const size_t value_bytes = cache.value_bytes() / cache.slots();
+    prefetch_to_write(cache.values<uint8_t>(page, head) + slot / 2 * 2 * value_bytes, 2 * value_bytes);
+  }
+}
+
 void store_row(const AttentionInputs& in, const Span& span, int row) {
   const Cache& cache = in.cache;
   const int position = span.position(row), page_size = cache.paging.page_size;
@@ -152,6 +165,7 @@ void store_row(const AttentionInputs& in, const Span& span, int row) {
 void AttentionInputs::prepare(Pool& pool, const Batch& batch, float* rotated) const {
   pool.run(batch.rows, kRowsPerTask, [&](int row) {
     const Span& span = batch.span_of(row);
+    if (keys.main.data) fetch_entries(*this, span, row);
     prefetch(queries.main.data + (row + 1) * queries.main.row_stride, queries.main.row_stride);
     rotate_queries(*this, batch.rows, span, row, rotated);
     if (keys.main.data) store_row(*this, span, row);

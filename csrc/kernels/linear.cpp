@@ -19,7 +19,7 @@ struct Shrink {
   int first_row, rows, first_rank;
 
   void run(float* scratch) const {
-    const Product& product = *plan->product;
+    const Product& product = plan->product;
     const Adapter& adapter = *product.adapter(first_row);
     const float* x[Adapter::kShrinkRows];
     for (int i = 0; i < rows; i++) x[i] = product.x[first_row + i];
@@ -32,7 +32,7 @@ struct Shrink {
 std::vector<Shrink> plan_shrinks(std::vector<Plan>& plans, size_t& floats) {
   std::vector<Shrink> shrinks;
   for (Plan& plan : plans) {
-    const Product& product = *plan.product;
+    const Product& product = plan.product;
     for (int first = 0, end; product.slots && first < product.rows; first = end) {
       end = product.end_of_run(first, product.rows);
       const Adapter* adapter = product.adapter(first);
@@ -61,13 +61,16 @@ const float* in_stored_order(const Matrix& matrix, const float* x) {
 
 template <class Tile>
 void pack_tile(const Plan& plan, int tile, float* scratch) {
-  const int first = plan.first_row(tile), height = plan.height(tile);
-  const Matrix& matrix = *plan.product->matrix;
+  const int first = plan.tiles.first(tile), height = plan.tiles.size(tile);
+  const Product& product = plan.product;
+  const Matrix& matrix = *product.matrix;
+  float* packed = scratch + plan.packed(tile);
+  prefetch(product.x[first], matrix.inputs);
+  prefetch_to_write(packed, height * plan.row_floats);
   for (int row = 0; row < height; row++) {
-    if (row + 1 < height) prefetch(plan.product->x[first + row + 1], matrix.inputs);
-    if (plan.product->before) (*plan.product->before)(first + row);
-    const float* x = in_stored_order(matrix, plan.product->x[first + row]);
-    Tile::pack(x, matrix, row, height, scratch + plan.packed(tile));
+    if (row + 1 < height) prefetch(product.x[first + row + 1], matrix.inputs);
+    if (product.before) (*product.before)(first + row);
+    Tile::pack(in_stored_order(matrix, product.x[first + row]), matrix, row, height, packed);
   }
 }
 
@@ -75,14 +78,15 @@ void pack_tile(const Plan& plan, int tile, float* scratch) {
 class Outputs {
  public:
   Outputs(const Plan& plan, int panel, int first_row, int height)
-      : plan_(plan), product_(*plan.product), matrix_(*product_.matrix), panel_(panel), first_row_(first_row), height_(height),
+      : plan_(plan), product_(plan.product), matrix_(*product_.matrix), panel_(panel), first_row_(first_row), height_(height),
         first_(panel * matrix_.outputs_per_panel()), sides_(matrix_.gated || first_ + kLanes < matrix_.outputs ? 2 : 1) {}
 
   // What `finish` will touch, which arrives while the tile is multiplied.
-  void fetch() const {
+  STANCHION_INLINE void fetch() const {
+    prefetch<1>(plan_.panel(panel_), kInt16HeaderBytes);
     for (int row = first_row_; row < first_row_ + height_; row++) {
-      prefetch(product_.out[row] + first_, matrix_.outputs_per_panel());
-      if (product_.residual.data) prefetch(product_.residual[row] + first_, matrix_.outputs_per_panel());
+      prefetch_to_write(product_.out[row] + first_, kPanelWidth);
+      if (product_.residual.data) prefetch(product_.residual[row] + first_, kPanelWidth);
     }
   }
 
@@ -93,39 +97,30 @@ class Outputs {
     }
   }
 
-  STANCHION_KERNEL void finish(Vec (*__restrict sums)[2], const float* scratch) const {
-    for (int side = 0; side < sides_; side++) adjust(sums, side);
-    if (plan_.ranks) add_deltas(sums, scratch);
-    activate(sums);
-    const RowView<float> out = product_.out;
-    const RowView<const float> residual = product_.residual;
-    for (int side = 0; side < (matrix_.gated ? 1 : sides_); side++) {
-      const int at = column(side), count = matrix_.outputs - at;
-      for (int i = 0, row = first_row_, end = row + height_; row < end; i++, row++) {
-        const Vec value = sums[i][side];
-        store_first(out[row] + at, residual.data ? value + load_first(residual[row] + at, count) : value, count);
-      }
+  STANCHION_INLINE void finish(Vec (*sums)[2], const float* scratch) const {
+    const Matrix& matrix = matrix_;
+    Factors scales{splat(1), splat(1)};
+    if (matrix.is_int16()) scales = {read_scales(plan_.panel(panel_), 0), read_scales(plan_.panel(panel_), 1)};
+    if (matrix.factors || matrix.bias || plan_.ranks) [[unlikely]] {
+      adjust(sums, std::exchange(scales, {splat(1), splat(1)}), scratch);
     }
+    write(sums, scales[0], scales[1]);
   }
 
  private:
+  using Factors = std::array<Vec, 2>;
+
   int half(int side) const { return matrix_.gated ? side : 0; }
   int column(int side) const { return matrix_.gated ? first_ : first_ + side * kLanes; }
 
-  STANCHION_INLINE void adjust(Vec (*sums)[2], int side) const {
-    const int stored_row = half(side) * matrix_.outputs + column(side), count = matrix_.outputs - column(side);
-    if (matrix_.is_int16()) {
-      const Vec scales = read_scales(matrix_.panel(panel_), side);
-      for (int i = 0; i < height_; i++) sums[i][side] *= scales;
+  STANCHION_KERNEL void adjust(Vec (*__restrict sums)[2], Factors scales, const float* scratch) const {
+    for (int side = 0; side < sides_; side++) {
+      const int stored_row = half(side) * matrix_.outputs + column(side), count = matrix_.outputs - column(side);
+      const Vec factors = matrix_.factors ? load_first(matrix_.factors + stored_row, count) : splat(1);
+      const Vec bias = matrix_.bias ? load_first(matrix_.bias + stored_row, count) : splat(-0.0f);
+      for (int i = 0; i < height_; i++) sums[i][side] = sums[i][side] * scales[side] * factors + bias;
     }
-    if (matrix_.factors) {
-      const Vec factors = load_first(matrix_.factors + stored_row, count);
-      for (int i = 0; i < height_; i++) sums[i][side] *= factors;
-    }
-    if (matrix_.bias) {
-      const Vec bias = load_first(matrix_.bias + stored_row, count);
-      for (int i = 0; i < height_; i++) sums[i][side] += bias;
-    }
+    if (plan_.ranks) add_deltas(sums, scratch);
   }
 
   STANCHION_KERNEL void add_deltas(Vec (*sums)[2], const float* scratch) const {
@@ -142,12 +137,19 @@ class Outputs {
     }
   }
 
-  STANCHION_INLINE void activate(Vec (*sums)[2]) const {
-    product_.activation.with_fixed_kind([&](const Activation activation) __attribute__((always_inline)) {
-      if (matrix_.gated) {
-        for (int i = 0; i < height_; i++) sums[i][0] = activation.gate(sums[i][0], sums[i][1]);
-      } else {
-        for (int i = 0; i < height_; i++) sums[i][0] = activation(sums[i][0]), sums[i][1] = activation(sums[i][1]);
+  STANCHION_KERNEL void write(const Vec (*sums)[2], Vec left_scales, Vec right_scales) const {
+    const RowView<float> out = product_.out;
+    const RowView<const float> residual = product_.residual;
+    const int first = first_, count = matrix_.outputs - first_, first_row = first_row_, end = first_row_ + height_;
+    const auto put = [&](int row, int at, Vec value) __attribute__((always_inline)) {
+      if (residual.data) value += load_first(residual[row] + first + at, count - at);
+      store_first(out[row] + first + at, value, count - at);
+    };
+    product_.activation.with_fixed_kind([&, gated = matrix_.gated](const Activation activation) __attribute__((always_inline)) {
+      for (int row = first_row; row < end; row++, sums++) {
+        const Vec left = (*sums)[0] * left_scales, right = (*sums)[1] * right_scales;
+        if (gated) put(row, 0, activation.gate(left, right));
+        else put(row, 0, activation(left)), put(row, kLanes, activation(right));
       }
     });
   }
@@ -158,71 +160,79 @@ class Outputs {
   const int panel_, first_row_, height_, first_, sides_;
 };
 
-// One slab of one panel, for a band. `next` is where this thread reads weights afterwards, and `paused`
-// keeps the band's sums from slab to slab.
-void run_panel(const Plan& plan, int band, int index, Slab slab, const uint8_t* next, Vec (*paused)[2],
-               const float* scratch) {
-  thread_local Scratch copies;
-  const Matrix& matrix = *plan.product->matrix;
-  const int tiles = plan.tiles / plan.bands, inputs = slab.end - slab.begin;
-  const bool is_last = slab.end == matrix.inputs;
-  thread_local int next_index;
-  const bool is_first = std::exchange(next_index, index + 1) != index || index == 0;  // of a run of panels
-  // Several tiles share out the fetch of what comes next, so memory works while they compute.
-  const uint8_t* start = matrix.weights(index, slab.begin);
-  const size_t bytes = matrix.bytes_before(inputs), blocks = ceil_div(inputs, 32);
-  Panels panels{slab, {start}, tiles == 1 ? ptrdiff_t(kPrefetchBytes) : next - start, (bytes - 1) / (blocks * tiles) + 1};
-  // Only a lone tile, since more need the first-level cache for their inputs.
-  if (kHasPageStreams && tiles == 1) panels.has_streams = true, panels.ahead = kStreamWindowBytes;
-  bool is_squeezed = matrix.is_squeezed();
-  if (is_squeezed && tiles >= kTilesForCopy) {
-    panels.copy = reinterpret_cast<uint8_t*>(copies.floats(int16_panel_bytes(inputs, false) / sizeof(float)));
-  }
-  for (int tile = band * tiles; tile < (band + 1) * tiles; tile++, panels.ahead += panels.stride * blocks) {
-    const int height = plan.height(tile);
-    const Outputs outputs(plan, index, plan.first_row(tile), height);
-    if (is_last) outputs.fetch();
-    if (is_last && plan.ranks && is_first) outputs.fetch_adapters();
-    with_tile(matrix, is_squeezed, [&]<class Tile>(Tile) {
-      Vec own[Tile::kRows][2], (*sums)[2] = paused ? std::exchange(paused, paused + height) : own;
-      with_count<Tile::kRows>(height, [&](auto rows) {
-        Tile::template multiply<rows()>(scratch + plan.packed(tile), matrix, panels, sums);
-      });
-      if (is_last) outputs.finish(sums, scratch);
-    });
-    if (!panels.copy) continue;
-    panels.ahead += start - panels.copy;
-    panels.starts[0] = std::exchange(panels.copy, nullptr), is_squeezed = false;
-  }
+// One tile of one panel. `paused` keeps its sums from slab to slab.
+template <class Tile>
+STANCHION_INLINE void run_tile(const Plan& plan, int tile, int index, const Panels& panels, Vec (*paused)[2], bool is_first,
+                               const float* scratch) {
+  const Matrix& matrix = *plan.product.matrix;
+  const int first_row = plan.tiles.first(tile), height = plan.tiles.size(tile);
+  const bool is_last = panels.slab.end == matrix.inputs;
+  const Outputs outputs(plan, index, first_row, height);
+  if (is_last) outputs.fetch();
+  if (is_last && plan.ranks && is_first) outputs.fetch_adapters();
+  Vec own[Tile::kRows][2], (*sums)[2] = paused ? paused + first_row : own;
+  with_count<Tile::kRows>(height, [&](auto rows) __attribute__((always_inline)) {
+    Tile::template multiply<rows()>(scratch + plan.packed(tile), matrix, panels, sums);
+  });
+  if (is_last) outputs.finish(sums, scratch);
 }
 
+template <class Tile>
 void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
-  thread_local Scratch sums;
-  const Matrix& matrix = *plan.product->matrix;
-  const int first = plan.first_panel(stripe), end = plan.first_panel(stripe + 1);
-  const size_t rows = plan.first_row(plan.tiles / plan.bands) + 1;  // no band has more
-  const auto paused = reinterpret_cast<Vec(*)[2]>(plan.pauses() ? sums.floats((end - first) * rows * kPanelWidth) : nullptr);
+  thread_local Scratch sums, copies;
+  thread_local int next_index;
+  const Matrix& matrix = *plan.product.matrix;
+  const int first = plan.stripes.first(stripe), end = plan.stripes.first(stripe + 1);
+  const int tiles = plan.band_tiles, first_tile = band * tiles;
+  const int first_row = plan.tiles.first(first_tile), rows = plan.tiles.first(first_tile + tiles) - first_row;
+  const auto paused = reinterpret_cast<Vec(*)[2]>(plan.pauses() ? sums.floats(size_t(end - first) * rows * kPanelWidth) : nullptr);
+  const size_t header = matrix.bytes_before(0);
+  size_t before = header;
   for (Slab slab = plan.slab(0); slab.begin < matrix.inputs; slab = plan.slab(slab.end)) {
-    const uint8_t* after = slab.end < matrix.inputs ? matrix.weights(first, slab.end) : matrix.panel(end);
+    const size_t after = slab.end < matrix.inputs ? matrix.bytes_before(slab.end) : plan.panel_bytes;
+    const uint32_t blocks = ceil_div(slab.end - slab.begin, 32), stride = uint32_t(after - before + header - 1) / (blocks * tiles) + 1;
     for (int index = first; index < end; index++) {
-      const uint8_t* next = index + 1 < end ? matrix.weights(index + 1, slab.begin) : after;
-      run_panel(plan, band, index, slab, next, paused ? paused + (index - first) * rows : nullptr, scratch);
+      const bool is_first = std::exchange(next_index, index + 1) != index || index == 0;  // of a run of panels
+      const uint8_t* start = plan.panel(index) + before;
+      // Several tiles share out the fetch of what comes next, so memory works while they compute.
+      const uint8_t* next = index + 1 < end || after == plan.panel_bytes ? plan.panel(index + 1) + (index + 1 < end ? before : header)
+                                                                         : plan.panel(first) + after;
+      Panels panels{slab, {start}, tiles == 1 ? ptrdiff_t(kPrefetchBytes) : next - header - start, stride};
+      // Only a lone tile, since more need the first-level cache for their inputs.
+      if (kHasPageStreams && tiles == 1) panels.has_streams = true, panels.ahead = kStreamWindowBytes;
+      const auto own = paused ? paused + (index - first) * rows - first_row : nullptr;
+      int tile = first_tile;
+      if constexpr (Tile::kIsSqueezed) {
+        if (tiles >= kTilesForCopy) {
+          panels.copy = reinterpret_cast<uint8_t*>(copies.floats(int16_panel_bytes(slab.end - slab.begin, false) / sizeof(float)));
+          run_tile<Tile>(plan, tile++, index, panels, own, is_first, scratch);
+          panels.ahead += start - panels.copy, panels.starts[0] = panels.copy;
+          for (; tile < first_tile + tiles; tile++) {
+            panels.ahead += stride * blocks;
+            run_tile<Int16Tile<false>>(plan, tile, index, panels, own, is_first, scratch);
+          }
+        }
+      }
+      for (; tile < first_tile + tiles; tile++, panels.ahead += stride * blocks) {
+        run_tile<Tile>(plan, tile, index, panels, own, is_first, scratch);
+      }
     }
+    before = after;
   }
 }
 
 template <class Tile>
 void run_bundle(const Plan& plan, int index, const float* scratch) {
-  const Matrix& matrix = *plan.product->matrix;
+  const Matrix& matrix = *plan.product.matrix;
   const ptrdiff_t ahead = matrix.is_int16() ? kInt16BundlePrefetchBytes : kBundlePrefetchBytes;
-  Panels panels{plan.slab(0), {}, ahead, (matrix.panel_bytes() - 1) / ceil_div(matrix.inputs, 32) + 1};
-  for (int p = 0; p < plan.abreast; p++) {
-    panels.starts[p] = matrix.weights(index + p * plan.bundles, 0);
-    Outputs(plan, index + p * plan.bundles, 0, plan.product->rows).fetch();
-  }
-  with_count<Tile::kRows>(plan.product->rows, [&](auto rows) {
+  Panels panels{plan.slab(0), {}, ahead, uint32_t(plan.panel_bytes - 1) / ceil_div(matrix.inputs, 32) + 1};
+  with_count<Tile::kRows>(plan.product.rows, [&](auto rows) {
     constexpr int kRows = rows(), kCount = Tile::abreast(kRows);
     if constexpr (kCount > 1) {
+      for (int p = 0; p < kCount; p++) {
+        panels.starts[p] = plan.panel(index + p * plan.bundles) + (matrix.is_int16() ? kInt16HeaderBytes : 0);
+        Outputs(plan, index + p * plan.bundles, 0, kRows).fetch();
+      }
       Vec sums[kCount * kRows][2];
       Tile::template multiply<kRows, kCount>(scratch + plan.packed(0), matrix, panels, sums);
       for (int p = 0; p < kCount; p++) {
@@ -233,12 +243,11 @@ void run_bundle(const Plan& plan, int index, const float* scratch) {
 }
 
 void run_task(const Plan& plan, int task, const float* scratch) {
-  const Matrix& matrix = *plan.product->matrix;
-  if (task >= plan.bundles) {
+  with_tile(*plan.product.matrix, [&]<class Tile>(Tile) {
+    if (task < plan.bundles) return run_bundle<Tile>(plan, task, scratch);
     const int place = task + plan.bundles * (plan.abreast - 1);
-    return run_stripe(plan, place / plan.stripes, place % plan.stripes, scratch);
-  }
-  with_tile(matrix, false, [&]<class Tile>(Tile) { run_bundle<Tile>(plan, task, scratch); });
+    run_stripe<Tile>(plan, place / plan.stripes.parts, place % plan.stripes.parts, scratch);
+  });
 }
 
 }  // namespace
@@ -251,22 +260,20 @@ void multiply(Pool& pool, Scratch& scratch, std::span<const Product> products) {
     if (product.rows == 0 || product.matrix->outputs == 0) continue;
     Plan& plan = plans.emplace_back(product, pool.threads());
     plan.offset = std::exchange(floats, floats + product.rows * plan.row_floats);
-    plan.first_tile = std::exchange(tiles, tiles + plan.tiles);
+    plan.first_tile = std::exchange(tiles, tiles + plan.tiles.parts);
     plan.first_task = std::exchange(tasks, tasks + plan.tasks());
   }
   const std::vector<Shrink> shrinks = plan_shrinks(plans, floats);
   float* packed = scratch.floats(floats);
-  const auto owner = [&](int task, int Plan::* first) -> const Plan& {
-    return std::ranges::upper_bound(plans, task, {}, first)[-1];
+  const auto owner = [all = std::span(plans)](int task, int Plan::* first) -> const Plan& {
+    return std::ranges::upper_bound(all.subspan(1), task, {}, first)[-1];
   };
-  pool.run(tiles + int(shrinks.size()), [&](int task) {
+  pool.run(tiles + int(shrinks.size()), [=, &shrinks](int task) {
     if (task >= tiles) return shrinks[task - tiles].run(packed);
     const Plan& plan = owner(task, &Plan::first_tile);
-    with_tile(*plan.product->matrix, false, [&]<class Tile>(Tile) {
-      pack_tile<Tile>(plan, task - plan.first_tile, packed);
-    });
+    with_tile(*plan.product.matrix, [&]<class Tile>(Tile) { pack_tile<Tile>(plan, task - plan.first_tile, packed); });
   });
-  pool.run(tasks, [&](int task) {
+  pool.run(tasks, [=](int task) {
     const Plan& plan = owner(task, &Plan::first_task);
     run_task(plan, task - plan.first_task, packed);
   });

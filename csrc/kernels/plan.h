@@ -23,38 +23,50 @@ struct Plan {
   static constexpr int kWidestSlab = 4096;
   static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
 
-  const Product* product;
+  // Threads come here for each panel, so what takes a division is worked out once.
+  struct Cut {
+    int parts = 0;
+    uint64_t step = 0;  // in units of 2^-32
+
+    Cut() = default;
+    Cut(int whole, int parts) : parts(parts), step(((uint64_t(whole) << 32) + parts - 1) / parts) {}
+    int first(int part) const { return int(part * step >> 32); }
+    int size(int part) const { return first(part + 1) - first(part); }
+  };
+
+  Product product;
   size_t row_floats;  // once packed
-  int tiles, bands, slab_width, stripes, abreast, bundles;
+  size_t panel_bytes;
+  Cut tiles, stripes;  // of rows, and of panels
+  int bands, band_tiles, slab_width, abreast, bundles;
   size_t offset = 0;                   // of its packed inputs in the scratch
   int first_tile = 0, first_task = 0;  // among all the job's
   int ranks = 0;                       // the most that a row's adapter has
   size_t shrunk_offset = 0;            // of each row's x * A^T in the scratch
 
-  Plan(const Product& planned, int threads) : product(&planned) {
-    const Matrix& matrix = *product->matrix;
-    const int rows = product->rows, panels = matrix.panels(), enough_tasks = kTasksPerThread * threads;
-    with_tile(matrix, false, [&]<class Tile>(Tile) {
+  Plan(const Product& planned, int threads) : product(planned), panel_bytes(planned.matrix->panel_bytes()) {
+    const Matrix& matrix = *product.matrix;
+    const int rows = product.rows, panels = matrix.panels(), enough_tasks = kTasksPerThread * threads;
+    with_tile(matrix, [&]<class Tile>(Tile) {
       row_floats = Tile::floats_per_row(matrix.inputs), abreast = Tile::abreast(rows);
       const int fitting = int(kCachedFloats / Tile::floats_per_row(matrix.grain()));
       bands = ceil_div(rows, fitting < kThinnestBand ? kTallestBand : std::min(fitting, kTallestBand));
       if (rows >= threads * kOwnBand) bands = round_up(bands, threads);
-      tiles = round_up(ceil_div(rows, Tile::kRows), bands);
+      band_tiles = ceil_div(ceil_div(rows, Tile::kRows), bands);
     });
+    tiles = {rows, bands * band_tiles};
     const int to_fit = int((ceil_div(rows, bands) * row_floats - 1) / kCachedFloats + 1);
-    const int slabs = tiles == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
+    const int slabs = tiles.parts == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
     slab_width = round_up(ceil_div(matrix.inputs, slabs), matrix.grain());
-    stripes = pauses() ? std::min(panels, round_up(ceil_div(panels, kWidestStripe), enough_tasks)) : panels;
+    stripes = {panels, pauses() ? std::min(panels, round_up(ceil_div(panels, kWidestStripe), enough_tasks)) : panels};
     bundles = abreast > 1 && panels / abreast >= enough_tasks ? panels / abreast : 0;
   }
 
-  bool pauses() const { return slab_width < product->matrix->inputs; }
-  int tasks() const { return bands * stripes - bundles * (abreast - 1); }
-  int first_row(int tile) const { return int(int64_t(tile) * product->rows / tiles); }
-  int height(int tile) const { return first_row(tile + 1) - first_row(tile); }
-  int first_panel(int stripe) const { return int(int64_t(stripe) * product->matrix->panels() / stripes); }
-  Slab slab(int begin) const { return {begin, std::min(begin + slab_width, product->matrix->inputs)}; }
-  size_t packed(int tile) const { return offset + first_row(tile) * row_floats; }
+  bool pauses() const { return slab_width < product.matrix->inputs; }
+  int tasks() const { return bands * stripes.parts - bundles * (abreast - 1); }
+  const uint8_t* panel(int index) const { return static_cast<uint8_t*>(product.matrix->data) + index * panel_bytes; }
+  Slab slab(int begin) const { return {begin, std::min(begin + slab_width, product.matrix->inputs)}; }
+  size_t packed(int tile) const { return offset + tiles.first(tile) * row_floats; }
   size_t shrunk(int row) const { return shrunk_offset + size_t(row) * ranks; }
 };
 

@@ -67,7 +67,7 @@ void Program::embed(const Matrix& held, int first, int table_rows, std::optional
 void Program::norm(const float* x, int heads, const Norm& norm, float* out) {
   for_each_row([=](size_t row) {
     prefetch(x + (row + 1) * heads * norm.width, heads * norm.width);
-    prefetch(out + (row + 1) * heads * norm.width, heads * norm.width);
+    prefetch_to_write(out + (row + 1) * heads * norm.width, heads * norm.width);
     for (size_t head = row * heads; head < (row + 1) * heads; head++) {
       norm.apply(x + head * norm.width, out + head * norm.width);
     }

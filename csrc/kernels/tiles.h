@@ -68,6 +68,7 @@ struct FloatTile {
   // Two totals a row, and four registers left for weights and inputs.
   static constexpr int kRows = kRegisters == 32 ? 12 : 6;
   static constexpr int kBlock = 16;
+  static constexpr bool kIsSqueezed = false;
 
   // Panels to read at once, if a product has only so many rows. Their totals fit the registers.
   static constexpr int abreast(int rows) { return std::min(kMostAbreast, !is_float(F) || rows > 3 ? 1 : rows == 1 ? 4 : 2); }
@@ -84,7 +85,8 @@ struct FloatTile {
 
   // `out` takes the first panel's rows, then the next one's.
   template <int Rows, int Count = 1>
-  static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, Panels panels, Vec (*out)[2]) {
+  static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, const Panels& given, Vec (*out)[2]) {
+    Panels panels = given;
     const Slab slab = panels.slab;
     Vec left[Count * Rows] = {}, right[Count * Rows] = {};
     if (slab.begin) {
@@ -123,6 +125,7 @@ template <bool IsSqueezed>
 struct Int16Tile {
   static constexpr int kRows = FloatTile<Format::float32>::kRows;
   static constexpr int kWords = kInt16Block / 2;
+  static constexpr bool kIsSqueezed = IsSqueezed;
 
   // A panel's totals are needed only once an octet, so they may wait in memory.
   static constexpr int abreast(int rows) { return IsSqueezed || rows > 6 ? 1 : kMostAbreast; }
@@ -141,7 +144,8 @@ struct Int16Tile {
   }
 
   template <int Rows, int Count = 1>
-  static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, Panels panels, Vec (*out)[2]) {
+  static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, const Panels& given, Vec (*out)[2]) {
+    Panels panels = given;
     const int skipped = panels.slab.begin / kInt16Block * Rows;
     const float* scales = x + ceil_div(matrix.inputs, kInt16Block) * Rows * kWords + skipped;
     x += skipped * kWords;
@@ -186,6 +190,7 @@ template <Format F>
 struct IntegerTile {
   static constexpr int kRows = kLanes == 16 ? 8 : kRegisters == 32 ? 6 : 4;
   static constexpr int kBlock = block_of(F);
+  static constexpr bool kIsSqueezed = false;
 
   static constexpr int abreast(int rows) { return rows <= 3 ? kMostAbreast : 1; }
 
@@ -240,7 +245,8 @@ struct IntegerTile {
   }
 
   template <int Rows, int Count = 1>
-  static STANCHION_KERNEL void multiply(const float* tile, const Matrix& matrix, Panels panels, Vec (*out)[2]) {
+  static STANCHION_KERNEL void multiply(const float* tile, const Matrix& matrix, const Panels& given, Vec (*out)[2]) {
+    Panels panels = given;
     const Block* x = reinterpret_cast<const Block*>(tile) + panels.slab.begin / kBlock * Rows;
     const size_t step = panels.stride * kBlock / 32, group_bytes = matrix.group_bytes();
     const int end = panels.slab.end, group = matrix.group;
@@ -291,10 +297,9 @@ struct IntegerTile {
   }
 };
 
-// Squeezed or not, a matrix's panels take inputs that are packed alike.
 template <class Body>
-void with_tile(const Matrix& matrix, bool is_squeezed, Body body) {
-  if (matrix.is_int16()) return is_squeezed ? body(Int16Tile<kLanes >= 16>{}) : body(Int16Tile<false>{});
+void with_tile(const Matrix& matrix, Body body) {
+  if (matrix.is_int16()) return matrix.is_squeezed() ? body(Int16Tile<kLanes >= 16>{}) : body(Int16Tile<false>{});
   with_format(matrix.format, [&](auto format) {
     if constexpr (is_integer(format())) {
       if (matrix.round_inputs) return body(IntegerTile<format()>{});

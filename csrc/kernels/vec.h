@@ -334,4 +334,17 @@ STANCHION_INLINE void prefetch(const T* first, size_t count) {
   for (size_t i = 0; i < count; i += 64 / sizeof(T)) prefetch<Level>(first + i);
 }
 
+// Takes lines from the other cores that have read them. A store would do so too, but one at a time.
+template <class T>
+STANCHION_INLINE void prefetch_to_write(const T* first, size_t count) {
+  for (size_t i = 0; i < count; i += 64 / sizeof(T)) {
+#if defined(__x86_64__)
+    asm volatile("prefetchw %a0" : : "p"(first + i));  // does nothing on Haswell
+#else
+    __builtin_prefetch(first + i, 1);
+    asm volatile("");
+#endif
+  }
+}
+
 }  // namespace STANCHION_ISA
