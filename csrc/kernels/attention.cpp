@@ -137,7 +137,8 @@ class Pass {
     return scratch_ + tile.offset + (segment - tile.first_segment()) * partial_floats(tile);
   }
 
-  // Pieces read a common prefix once, and keep the threads level when tiles are too few for that.
+  // Pieces read a common prefix once, keep the threads level when tiles are too few for that, and
+  // read the cache in the order in which it lies.
   // Returns where their partials end.
   size_t choose_stored(int threads, size_t floats) {
     const int count = int(tiles_.size());
@@ -148,22 +149,29 @@ class Pass {
       Tile& tile = tiles_[t];
       const int segments = tile.end_segment() - tile.first_segment();
       const int common = std::max(tile.common, t + 1 < count ? tiles_[t + 1].common : 0);
-      tile.stored = std::min(most, threads > 1 && count < 4 * threads && segments > 1 ? segments : common);
+      const bool is_scarce = threads > 1 && count < 4 * threads && segments > 1;
+      const bool is_bound_by_memory = tile.rows * group_ <= kFewQueries && segments > common + 2 && !tile.selected;
+      tile.stored = std::min(most, is_scarce || is_bound_by_memory ? segments : common);
       tile.offset = std::exchange(floats, floats + tile.stored * partial_floats(tile));
     }
     return floats;
   }
 
+  // A segment's heads come in turn, so the processor's prefetcher can run on through each page.
   std::vector<Piece> cut_pieces() const {
     std::vector<Piece> pieces;
-    for (int t = 0, count = int(tiles_.size()); t < count; t++) {
+    const int heads = in_.cache.kv_heads, count = int(tiles_.size()) / heads;
+    const auto add = [&](int first, int end, int segment) {
+      for (int head = 0; head < heads; head++) pieces.push_back({head * count + first, end - first, segment});
+    };
+    for (int t = 0; t < count; t++) {
       const Tile& tile = tiles_[t];
       for (int s = tile.first_segment() + tile.common; s < tile.first_segment() + tile.stored; s++) {
-        pieces.push_back({t, 1, s});
-        for (int other = t + 1; other < count && tiles_[other].common > s; other++) {
-          if (pieces.back().tiles * group_ >= kTileQueries) pieces.push_back({other, 0, s});
-          pieces.back().tiles++;
+        int first = t, end = t + 1;
+        for (; end < count && tiles_[end].common > s; end++) {
+          if ((end - first) * group_ >= kTileQueries) add(std::exchange(first, end), end, s);
         }
+        add(first, end, s);
       }
     }
     return pieces;

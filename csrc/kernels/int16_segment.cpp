@@ -61,10 +61,13 @@ class Int16Segment : Runs<uint32_t> {
     const size_t stride = slots_, words = words_;
     Lookahead lookahead = lookahead_;
     size_t at = 0;
+    // A segment outgrows the first-level cache, so each call fetches for the next.
+    const uint32_t* later = std::min<const Run*>(runs + Vectors, runs_ + run_count_ - 1)->keys;
     for (size_t word = rotation; word < rotation + words; word++, at += stride) {
       Words keys[Vectors];
       STANCHION_UNROLL for (int v = 0; v < Vectors; v++) keys[v] = load_as<Words>(runs[v].keys + at);
       if (Cold) lookahead.fetch<sizeof keys>();
+      prefetch<1>(later + at);
       STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
         const Words query = splat_word(queries[q].factors + word);
         STANCHION_UNROLL for (int v = 0; v < Vectors; v++) totals[q][v] = dot_pairs(query, keys[v], totals[q][v]);
@@ -146,6 +149,7 @@ class Int16Segment : Runs<uint32_t> {
         Words both[Vectors];
         STANCHION_UNROLL for (int v = 0; v < Vectors; v++) both[v] = load_as<Words>(values + v * kLanes);
         if (Cold) lookahead.fetch<sizeof both>();
+        prefetch<1>(values + Vectors * kLanes);
         STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
           const Words weight = splat_word(levels + q * sizeof(Weights));
           STANCHION_UNROLL for (int v = 0; v < Vectors; v++) totals[q][v] = dot_pairs(weight, both[v], totals[q][v]);
