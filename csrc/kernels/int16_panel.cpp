@@ -14,20 +14,30 @@ float choose_scale(const float* weights, int inputs) {
     const int count = std::min(kInt16Block, inputs - base);
     const float norm = norm_of(weights + base, count);
     if (!std::isfinite(norm)) return norm;
-    least = std::max({least, norm / kWeightNorm, magnitude_of(weights + base, count) / 32767});
+    least = std::max({least, norm / kWeightNorm, magnitude_of(weights + base, count) / kLargestWeight});
   }
   return std::bit_cast<float>((std::bit_cast<uint32_t>(least) + 0x7fffff) & 0x7f800000);
 }
 
-// Each level as its digits and their shift.
+// Each level as a byte of digits, and above it the code of its power.
 Words squeeze(Words levels) {
-  const Ints value = Ints(levels << 16) >> 16;
-  const Ints length = (Ints(to_float(value)) >> 23 & 0xff) - 126;  // in bits, without the sign
-  const Ints shift = length > 8 ? 15 - length : Ints{} + 7;
-  return Words(value) << Words(shift) | Words(shift);
+  const Ints value = Ints(levels << 16) >> 16, magnitude = value < 0 ? -value : value;
+  const Ints length = (Ints(to_float(magnitude)) >> 23) - 126;  // in bits
+  const Ints shift = length > 8 ? length - 8 : Ints{};
+  return Words(magnitude >> shift | ((shift + 1) | ((value < 0) & 8)) << 8);
 }
 
 }  // namespace
+
+void expand_octets(const uint8_t* __restrict squeezed, int count, uint8_t* __restrict plain) {
+  constexpr size_t kAheadBytes = 512;
+  for (int i = 0; i < count; i++, squeezed += octet_bytes(true)) {
+    STANCHION_UNROLL for (size_t line = 0; line < octet_bytes(true); line += 64) prefetch<1>(squeezed + kAheadBytes + line);
+    STANCHION_UNROLL for (int at = 0; at < kOctet; at++, plain += sizeof(Words)) {
+      store_as(plain, read_pair<true>(squeezed, at / 2, at % 2));
+    }
+  }
+}
 
 void Int16Row::write(CacheType type, const void* weights) const {
   thread_local Scratch scratch;
@@ -50,9 +60,9 @@ void Int16Row::write(CacheType type, const void* weights) const {
   for (int k = 0; k < inputs; k += kOctet) {
     auto pairs = load_as<std::array<uint32_t, 4>>(levels + 2 * k);
     if (is_squeezed) {
-      pairs[0] |= (pairs[3] & 0xf000f000) >> 9;
-      pairs[1] |= (pairs[3] & 0x0f000f00) >> 5;
-      pairs[2] |= (pairs[3] & 0x00800080) >> 1 | (pairs[3] & kShiftBits) << 3;
+      const auto digits = [&](int pair) { return (pairs[pair] & 0x00ff00ff) << pair % 2 * 8; };
+      const auto code = [&](int pair) { return (pairs[pair] >> 8 & 0x000f000f) << (pair % 2 * 8 + pair / 2 * 4); };
+      pairs = {code(0) | code(1) | code(2) | code(3), digits(0) | digits(1), digits(2) | digits(3)};
     }
     for (int pair = 0; pair < 4 - is_squeezed; pair++, to += 2 * sizeof(Words)) store_as(to, pairs[pair]);
   }

@@ -6,9 +6,9 @@
 // inputs have weights of zero, so they may meet anything.
 //
 // A scale is a power of two, so a bfloat16 weight keeps its eight significant bits, or is so small
-// that it has fewer. Such a level is squeezed into 12 bits without loss: nine at the top of its
-// half-word, and three at the bottom that say how far to shift them down. The bits between carry a
-// third of the fourth pair. Decoding is bound by memory, so a quarter fewer bytes is a quarter less time.
+// that it has fewer. Such a level is squeezed into 12 bits without loss: a byte of digits, and a
+// four-bit code for the signed power of two that multiplies them. A side of a squeezed octet has a
+// vector of codes and two of digits. Decoding is bound by memory, so fewer bytes take less time.
 #pragma once
 
 #include "dispatch.h"
@@ -20,6 +20,8 @@ constexpr int kOctet = 8;
 constexpr int kInt16Block = 256;  // inputs whose products are summed exactly
 constexpr size_t kInt16HeaderBytes = 2 * sizeof(Vec);
 
+constexpr bool kCanSqueeze = kLanes >= 8;  // the narrower builds have no instruction for dot_bytes
+
 constexpr size_t octet_bytes(bool is_squeezed) { return (is_squeezed ? 6 : 8) * sizeof(Words); }
 
 constexpr size_t int16_panel_bytes(int inputs, bool is_squeezed) {
@@ -28,17 +30,20 @@ constexpr size_t int16_panel_bytes(int inputs, bool is_squeezed) {
 
 STANCHION_INLINE Vec read_scales(const uint8_t* panel, int side) { return load_as<Vec>(panel + side * sizeof(Vec)); }
 
-constexpr uint32_t kDigitBits = 0xff80ff80, kShiftBits = 0x00070007;
+// Signed bytes, by code. A code that is masked out gives zero, which drops the other byte of a half-word.
+constexpr ByteTable kPowers = {0, 1, 2, 4, 8, 16, 32, 64, 0, 0xff, 0xfe, 0xfc, 0xf8, 0xf0, 0xe0, 0xc0};
+constexpr float kLargestWeight = 255 * 64;
 
 template <bool IsSqueezed>
 STANCHION_INLINE Words read_pair(const uint8_t* octet, int pair, int side) {
   const auto stored = [&](int index) { return load_as<Words>(octet + (2 * index + side) * sizeof(Words)); };
   if (!IsSqueezed) return stored(pair);
-  if (pair < 3) return shift_halves_down(stored(pair) & kDigitBits, stored(pair) & kShiftBits);
-  const auto merge = [](Words high, Words low, uint32_t high_bits) { return low ^ ((low ^ high) & high_bits); };
-  const Words digits = merge(merge(stored(0) << 9, stored(1) << 5, 0xf000f000), stored(2) << 1, 0xff00ff00);
-  return shift_halves_down(digits & kDigitBits, stored(2) >> 3 & kShiftBits);
+  const Words codes = stored(0) >> pair / 2 * 4 & 0x000f000fu << pair % 2 * 8;
+  return dot_bytes(stored(1 + pair / 2), look_up(kPowers, codes));
 }
+
+// From squeezed to plain.
+void expand_octets(const uint8_t* squeezed, int count, uint8_t* plain);
 
 // One output's weights in a panel.
 struct Int16Row {

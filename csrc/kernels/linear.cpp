@@ -9,8 +9,6 @@ namespace {
 constexpr size_t kPrefetchBytes = 8192, kBundlePrefetchBytes = 512;
 // An octet's lines are asked for together. From further off, that holds up the processor's own fetching.
 constexpr size_t kInt16BundlePrefetchBytes = 256;
-// With this many tiles, the first leaves the others a plain copy of a squeezed panel.
-constexpr int kTilesForCopy = 4;
 
 // Some ranks of x * A^T, for a few rows that have one adapter.
 struct Shrink {
@@ -201,19 +199,13 @@ void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
       // Only a lone tile, since more need the first-level cache for their inputs.
       if (kHasPageStreams && tiles == 1) panels.has_streams = true, panels.ahead = kStreamWindowBytes;
       const auto own = paused ? paused + (index - first) * rows - first_row : nullptr;
-      int tile = first_tile;
-      if constexpr (Tile::kIsSqueezed) {
-        if (tiles >= kTilesForCopy) {
-          panels.copy = reinterpret_cast<uint8_t*>(copies.floats(int16_panel_bytes(slab.end - slab.begin, false) / sizeof(float)));
-          run_tile<Tile>(plan, tile++, index, panels, own, is_first, scratch);
-          panels.ahead += start - panels.copy, panels.starts[0] = panels.copy;
-          for (; tile < first_tile + tiles; tile++) {
-            panels.ahead += stride * blocks;
-            run_tile<Int16Tile<false>>(plan, tile, index, panels, own, is_first, scratch);
-          }
-        }
+      if (plan.expands) {
+        const int octets = ceil_div(slab.end - slab.begin, kOctet);
+        uint8_t* plain = reinterpret_cast<uint8_t*>(copies.floats(octets * octet_bytes(false) / sizeof(float)));
+        expand_octets(start, octets, plain);
+        panels.ahead += start - plain, panels.starts[0] = plain;
       }
-      for (; tile < first_tile + tiles; tile++, panels.ahead += stride * blocks) {
+      for (int tile = first_tile; tile < first_tile + tiles; tile++, panels.ahead += stride * blocks) {
         run_tile<Tile>(plan, tile, index, panels, own, is_first, scratch);
       }
     }
@@ -246,7 +238,8 @@ void run_task(const Plan& plan, int task, const float* scratch) {
   with_tile(*plan.product.matrix, [&]<class Tile>(Tile) {
     if (task < plan.bundles) return run_bundle<Tile>(plan, task, scratch);
     const int place = task + plan.bundles * (plan.abreast - 1);
-    run_stripe<Tile>(plan, place / plan.stripes.parts, place % plan.stripes.parts, scratch);
+    const auto run = plan.expands ? run_stripe<Int16Tile<false>> : run_stripe<Tile>;
+    run(plan, place / plan.stripes.parts, place % plan.stripes.parts, scratch);
   });
 }
 

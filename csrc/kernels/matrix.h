@@ -142,8 +142,7 @@ struct Matrix {
   int groups() const { return ceil_div(inputs, group); }
   size_t group_bytes() const { return header_bytes(format) + size_t(group) * input_bytes(format); }
   bool is_int16() const { return is_float(format) && round_inputs; }
-  // With narrower vectors a core cannot outrun its memory by much, and expanding costs what it saves.
-  bool is_squeezed() const { return is_int16() && format == Format::bfloat16 && kLanes >= 16; }
+  bool is_squeezed() const { return is_int16() && format == Format::bfloat16 && kCanSqueeze; }
   // Of a panel that had only so many inputs.
   size_t bytes_before(int input) const {
     if (is_int16()) return int16_panel_bytes(input, is_squeezed());

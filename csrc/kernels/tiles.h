@@ -31,7 +31,6 @@ struct Panels {
   const uint8_t* starts[kMostAbreast];
   ptrdiff_t ahead;
   size_t stride;
-  uint8_t* copy = nullptr;  // where to leave a squeezed panel's plain octets, if anywhere
   bool has_streams = false;  // see streams.h
 
   STANCHION_INLINE void fetch(int panel, size_t bytes) const {
@@ -68,7 +67,6 @@ struct FloatTile {
   // Two totals a row, and four registers left for weights and inputs.
   static constexpr int kRows = kRegisters == 32 ? 12 : 6;
   static constexpr int kBlock = 16;
-  static constexpr bool kIsSqueezed = false;
 
   // Panels to read at once, if a product has only so many rows. Their totals fit the registers.
   static constexpr int abreast(int rows) { return std::min(kMostAbreast, !is_float(F) || rows > 3 ? 1 : rows == 1 ? 4 : 2); }
@@ -125,10 +123,9 @@ template <bool IsSqueezed>
 struct Int16Tile {
   static constexpr int kRows = FloatTile<Format::float32>::kRows;
   static constexpr int kWords = kInt16Block / 2;
-  static constexpr bool kIsSqueezed = IsSqueezed;
 
   // A panel's totals are needed only once an octet, so they may wait in memory.
-  static constexpr int abreast(int rows) { return IsSqueezed || rows > 6 ? 1 : kMostAbreast; }
+  static constexpr int abreast(int rows) { return rows > (IsSqueezed ? 2 : 6) ? 1 : kMostAbreast; }
 
   static size_t floats_per_row(int inputs) {
     const int blocks = ceil_div(inputs, kInt16Block);
@@ -162,10 +159,6 @@ struct Int16Tile {
           STANCHION_UNROLL for (int pair = 0; pair < kOctet / 2; pair++) {
             const uint8_t* octet = panels.starts[p] + offset;
             const Words left_weights = read_pair<IsSqueezed>(octet, pair, 0), right_weights = read_pair<IsSqueezed>(octet, pair, 1);
-            if (IsSqueezed && panels.copy) {
-              store_as(panels.copy, left_weights), store_as(panels.copy + sizeof(Words), right_weights);
-              panels.copy += 2 * sizeof(Words);
-            }
             STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
               const Words input = splat_word(words + row * kWords + pair);
               left[p * Rows + row] = dot_pairs(input, left_weights, left[p * Rows + row]);
@@ -190,7 +183,6 @@ template <Format F>
 struct IntegerTile {
   static constexpr int kRows = kLanes == 16 ? 8 : kRegisters == 32 ? 6 : 4;
   static constexpr int kBlock = block_of(F);
-  static constexpr bool kIsSqueezed = false;
 
   static constexpr int abreast(int rows) { return rows <= 3 ? kMostAbreast : 1; }
 
@@ -299,7 +291,7 @@ struct IntegerTile {
 
 template <class Body>
 void with_tile(const Matrix& matrix, Body body) {
-  if (matrix.is_int16()) return matrix.is_squeezed() ? body(Int16Tile<kLanes >= 16>{}) : body(Int16Tile<false>{});
+  if (matrix.is_int16()) return matrix.is_squeezed() ? body(Int16Tile<kCanSqueeze>{}) : body(Int16Tile<false>{});
   with_format(matrix.format, [&](auto format) {
     if constexpr (is_integer(format())) {
       if (matrix.round_inputs) return body(IntegerTile<format()>{});

@@ -303,13 +303,16 @@ STANCHION_INLINE Ints dot_pairs(Words a, Words b, Ints total) {
   return total;
 }
 
-// Shifts each signed half by a count of its own.
-STANCHION_INLINE Words shift_halves_down(Words x, Words counts) {
+// In each half-word, the sum of its two unsigned bytes times their signed ones. It must fit.
+STANCHION_INLINE Words dot_bytes(Words unsigned_bytes, Words signed_bytes) {
 #if defined(STANCHION_AVX512)
-  return Words(_mm512_maskz_srav_epi16(~0u, __m512i(x), __m512i(counts)));
+  return Words(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
+#elif defined(STANCHION_AVX2)
+  return Words(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
 #else
   using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
-  return Words(Shorts(x) >> Shorts(counts));
+  const Shorts low = Shorts(unsigned_bytes & 0x00ff00ff) * (Shorts(signed_bytes << 8) >> 8);
+  return Words(low + Shorts(unsigned_bytes >> 8 & 0x00ff00ff) * (Shorts(signed_bytes) >> 8));
 #endif
 }
 

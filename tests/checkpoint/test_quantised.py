@@ -53,7 +53,7 @@ def test_quantising_at_load_trades_size_for_error(tmp_path):
     whole, eight, four = (run.device.weight_bytes for run in runs)
     stored = (folder / "model.safetensors").stat().st_size
     assert four < eight < 0.65 * stored
-    assert (whole < 0.9 * stored) == (chosen_instruction_set() == "avx512")  # it is squeezed
+    assert (whole < 0.9 * stored) == chosen_instruction_set().startswith("avx")  # it is squeezed
 
 
 @pytest.mark.parametrize("name", ["awq-32", "gptq", "fp8-deepseek", "ascend"])

@@ -96,14 +96,14 @@ def test_squeezing_changes_no_bit(kernels, inputs):
         Rig(kernels, op, x, given={"w": each}, int16=True)
         for each in (stored, stored_as("float32", stored.to_float32()))
     )
-    assert (squeezed.weights.bytes < 0.77 * plain.weights.bytes) == (kernels.LANES == 16)
+    assert (squeezed.weights.bytes < 0.77 * plain.weights.bytes) == (kernels.LANES >= 8)
     wanted = plain.run()
     for rows in [*range(1, 27), 50]:
         assert_array_equal(squeezed.run(squeezed.span(0, rows)), wanted[:rows])
 
 
-def test_a_table_keeps_every_bfloat16_within_seven_powers_of_two_of_its_largest(kernels):
-    bits = np.arange(0x3C00, 0x4000, dtype=np.uint16)
+def test_a_table_keeps_every_bfloat16_within_six_powers_of_two_of_its_largest(kernels):
+    bits = np.arange(0x3C80, 0x4000, dtype=np.uint16)
     table = np.zeros((2 * len(bits), 9), np.uint16)
     table[:, 8] = 0x3FFF
     table[np.arange(len(table)), np.arange(len(table)) // 3 % 8] = [*bits, *bits | 0x8000]
