@@ -32,7 +32,11 @@ STANCHION_INLINE Words levels_of(Vec x, float factor) { return Words(fma(x, spla
 
 // An odd count ends with a zero.
 STANCHION_INLINE void store_levels(const float* x, int count, float factor, void* out) {
-  for (int i = 0; i < count; i += kLanes) {
+  int i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    store_as(static_cast<int16_t*>(out) + i, low_halves(levels_of(load(x + i), factor), levels_of(load(x + i + kLanes), factor)));
+  }
+  for (; i < count; i += kLanes) {
     const Halves levels = __builtin_convertvector(levels_of(load_first(x + i, count - i), factor), Halves);
     int16_t* to = static_cast<int16_t*>(out) + i;
     if (count - i >= kLanes) [[likely]] store_as(to, levels);

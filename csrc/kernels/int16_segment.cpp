@@ -111,11 +111,10 @@ class Int16Segment : Runs<uint32_t> {
       for (int i = begin; i < end; i += kLogicalLanes) {
         STANCHION_UNROLL for (int part = 0; part < Totals::kParts; part++) {
           float* at = scores[q] + i + part * kLanes;
-          const Vec exponent = (load(at) - peak) * slope, power = coarse_exp2(exponent);
+          const Vec exponent = (load(at) - peak) * slope, power = coarse_exp2(exponent), least = splat(-40.0f);
           // Zero times a hidden value's scale could be NaN.
-          const Ints is_lost = exponent < -40.0f;
-          const Vec share = is_lost ? Vec{} : power * load(value_scales_ + i + part * kLanes);
-          total.parts[part] = is_lost ? total.parts[part] : total.parts[part] + power;
+          const Vec share = zero_if_less(exponent, least, power * load(value_scales_ + i + part * kLanes));
+          total.parts[part] += zero_if_less(exponent, least, power);
           mass.parts[part] += share, largest = max(share, largest);
           store(at, share);
         }

@@ -67,8 +67,12 @@ STANCHION_INLINE float magnitude_of(const float* values, int count) {
 STANCHION_INLINE float maximum(const float* values, int count) {
   Vec best = splat(-kInfinity);
   int i = 0;
-  for (; i + kLanes <= count; i += kLanes) best = max(load(values + i), best);
-  if (i < count) best = max(load_first(values + i, count - i, -kInfinity), best);
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    Vec part = splat(-kInfinity);  // so that only one in four waits for the one before
+    STANCHION_UNROLL for (int v = 0; v < 4; v++) part = max(load(values + i + v * kLanes), part);
+    best = max(part, best);
+  }
+  for (; i < count; i += kLanes) best = max(load_first(values + i, count - i, -kInfinity), best);
   return fold(best, [](auto a, auto b) { return a > b ? a : b; });
 }
 
@@ -82,7 +86,7 @@ STANCHION_INLINE Vec exp(Vec x) {
   for (float coefficient : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = fma(series, r, splat(coefficient));
   }
-  return x < -87.0f ? Vec{} : series * Vec(Words(shifted) << 23);
+  return zero_if_less(x, splat(-87.0f), series * Vec(Words(shifted) << 23));
 }
 
 // 2^x for x in [-126, 127], within 3e-6 of its size: enough for what is then rounded to 16 bits.

@@ -42,28 +42,34 @@ void keep_best(const float* values, int count, size_t k, float floor, Candidates
   if (best.size() > k) trim();
 }
 
-// Keeps the fewest best candidates that hold `share` of the weight. It bisects by selection
-// instead of sorting, and counts in integers, so the order of the candidates cannot matter.
-void keep_nucleus(Candidates& candidates, double share) {
-  const auto mass = [](auto begin, auto end) {
-    int64_t total = 0;
-    for (; begin != end; ++begin) total += int64_t(begin->value * 0x1p40f);
-    return total;
-  };
-  auto low = candidates.begin(), high = candidates.end();
-  const int64_t total = mass(low, high);
-  int64_t missing = std::clamp(int64_t(std::ceil(share * double(total))), int64_t{1}, total);
-  // Candidates this light hold less than the share to drop, even all together. Most are.
-  const float light = float(double(total - missing) * 0x1p-41 / double(candidates.size()));
-  high = std::partition(low, high, [&](const Candidate& c) { return c.value >= light; });
-  while (high - low > 1) {
-    const auto middle = low + (high - low) / 2;
-    std::nth_element(low, middle, high, better);
-    const int64_t upper = mass(low, middle);
-    if (upper >= missing) high = middle;
-    else missing -= upper, low = middle;
+// Often that is all of them, so it has no branch for each. `room` holds `count`.
+std::span<Candidate> keep_above(const float* values, int count, float floor, Candidate* room) {
+  Candidate* end = room;
+  for (int i = 0; i < count; i += kLanes) {
+    if (!any_greater(load(values + i), splat(floor))) continue;
+    STANCHION_UNROLL for (int id = i; id < i + kLanes; id++) *end = {values[id], id}, end += values[id] > floor;
   }
-  candidates.erase(high, candidates.end());
+  return {room, end};
+}
+
+// The fewest best candidates that hold `share` of the weight, which is at most 1 for each. It counts
+// in integers, so their order cannot matter. Only the bucket in which the share is reached is sorted.
+std::span<Candidate> keep_nucleus(std::span<Candidate> candidates, double share) {
+  constexpr int kShift = 20, kBuckets = (std::bit_cast<uint32_t>(1.0f) >> kShift) + 1;
+  const auto bucket = [](Candidate c) { return std::min(int(std::bit_cast<uint32_t>(c.value) >> kShift), kBuckets - 1); };
+  const auto mass = [](Candidate c) { return int64_t(c.value * 0x1p40f); };
+  if (candidates.empty()) return candidates;
+  int64_t masses[kBuckets] = {}, total = 0;
+  for (const Candidate c : candidates) masses[bucket(c)] += mass(c), total += mass(c);
+  int64_t missing = std::clamp(int64_t(std::ceil(share * double(total))), int64_t{1}, total);
+  int last = kBuckets - 1;
+  while (masses[last] < missing) missing -= masses[last--];
+  auto end = candidates.begin();
+  for (const Candidate c : candidates) *end = c, end += bucket(c) >= last;
+  auto cut = std::partition(candidates.begin(), end, [&](Candidate c) { return bucket(c) > last; });
+  std::sort(cut, end, better);
+  while (missing > 0) missing -= mass(*cut++);
+  return {candidates.begin(), cut};
 }
 
 // The SplitMix64 finaliser.
@@ -75,7 +81,7 @@ uint64_t scramble(uint64_t x) {
 
 // Gumbel argmax, written as the largest weight / E, where E = -ln(1 - u) is exponential noise.
 // As E >= u, nearly every candidate loses before its logarithm is taken.
-int race(const Candidates& candidates, const Draw& draw) {
+int race(std::span<const Candidate> candidates, const Draw& draw) {
   constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
   const uint64_t place = uint64_t(draw.choice) << 32 | uint32_t(draw.position);
   const uint64_t key = scramble(scramble(draw.seed + kOdd) ^ place);
@@ -133,14 +139,22 @@ int sample(const float* logits, int vocabulary, const Draw& draw, Candidates& ca
   }
   const float peak = maximum(scores, padded), inverse_temperature = float(1 / draw.temperature);
   if (peak == -kInfinity) return kNoToken;
-  for (int i = 0; i < padded; i += kLanes) {
-    store(scores + i, exp((load(scores + i) - peak) * inverse_temperature));
-  }
+  const auto weigh = [=](Vec score) { return exp((score - peak) * inverse_temperature); };
   // The best weight is 1, so min_p is a bound on the weight itself.
   const float floor = std::nextafter(float(draw.min_p), 0.0f);
-  keep_best(scores, padded, draw.top_k > 0 ? draw.top_k : vocabulary, floor, candidates);
-  if (draw.top_p < 1) keep_nucleus(candidates, draw.top_p);
-  return race(candidates, draw);
+  std::span<Candidate> kept;
+  if (draw.top_k > 0) {
+    keep_best(scores, padded, draw.top_k, -kInfinity, candidates);
+    for (Candidate& each : candidates) each.value = weigh(splat(each.value))[0];
+    std::erase_if(candidates, [=](Candidate each) { return !(each.value > floor); });
+    kept = candidates;
+  } else {
+    for (int i = 0; i < padded; i += kLanes) store(scores + i, weigh(load(scores + i)));
+    thread_local Candidates room;
+    room.resize(padded);
+    kept = keep_above(scores, padded, floor, room.data());
+  }
+  return race(draw.top_p < 1 ? keep_nucleus(kept, draw.top_p) : kept, draw);
 }
 
 int count_above(const float* values, int count, float floor) {

@@ -130,6 +130,25 @@ STANCHION_INLINE Halves to_float16(Vec x) {
 
 #endif
 
+// Zero where a < b, and x elsewhere.
+STANCHION_INLINE Vec zero_if_less(Vec a, Vec b, Vec x) {
+#if defined(STANCHION_AVX2)  // GCC would blend, on the ports that multiply
+  return _mm256_andnot_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ), x);
+#else
+  return a < b ? Vec{} : x;
+#endif
+}
+
+// Each lane's low 16 bits, first a's and then b's.
+STANCHION_INLINE Words low_halves(Words a, Words b) {
+#if defined(STANCHION_AVX2)
+  return Words(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a & 0xffff), __m256i(b & 0xffff)), 0xd8));
+#else
+  const Halves both[] = {__builtin_convertvector(a, Halves), __builtin_convertvector(b, Halves)};
+  return load_as<Words>(both);
+#endif
+}
+
 // Each lane's low byte.
 STANCHION_INLINE Octets narrow(Words x) {
 #if defined(STANCHION_AVX512)  // GCC would move them one by one
