@@ -81,10 +81,10 @@ class Outputs {
 
   // What `finish` will touch, which arrives while the tile is multiplied.
   STANCHION_INLINE void fetch() const {
-    prefetch<1>(plan_.panel(panel_), kInt16HeaderBytes);
+    prefetch<1>(plan_.panel(panel_), matrix_.lead_bytes());
     for (int row = first_row_; row < first_row_ + height_; row++) {
-      prefetch_to_write(product_.out[row] + first_, kPanelWidth);
-      if (product_.residual.data) prefetch(product_.residual[row] + first_, kPanelWidth);
+      prefetch_to_write(product_.out[row] + first_, matrix_.outputs_per_panel());
+      if (product_.residual.data) prefetch(product_.residual[row] + first_, matrix_.outputs_per_panel());
     }
   }
 
@@ -95,23 +95,22 @@ class Outputs {
     }
   }
 
-  STANCHION_INLINE void finish(Vec (*sums)[2], const float* scratch) const {
-    const Matrix& matrix = matrix_;
-    Factors scales{splat(1), splat(1)};
-    if (matrix.is_int16()) scales = {read_scales(plan_.panel(panel_), 0), read_scales(plan_.panel(panel_), 1)};
-    if (matrix.factors || matrix.bias || plan_.ranks) [[unlikely]] {
-      adjust(sums, std::exchange(scales, {splat(1), splat(1)}), scratch);
-    }
-    write(sums, scales[0], scales[1]);
+  STANCHION_KERNEL void finish(Vec (*__restrict sums)[2], const float* scratch) const {
+    Scales scales{splat(1), splat(1)};
+    if (matrix_.is_int16()) scales = {read_scales(plan_.panel(panel_), 0), read_scales(plan_.panel(panel_), 1)};
+    // Most matrices have nothing between their scales and their activation, so those share a pass.
+    if (matrix_.factors || matrix_.bias || plan_.ranks) adjust(sums, std::exchange(scales, {splat(1), splat(1)}), scratch);
+    activate(sums, scales);
+    write(sums);
   }
 
  private:
-  using Factors = std::array<Vec, 2>;
+  using Scales = std::array<Vec, 2>;
 
   int half(int side) const { return matrix_.gated ? side : 0; }
   int column(int side) const { return matrix_.gated ? first_ : first_ + side * kLanes; }
 
-  STANCHION_KERNEL void adjust(Vec (*__restrict sums)[2], Factors scales, const float* scratch) const {
+  STANCHION_KERNEL void adjust(Vec (*__restrict sums)[2], Scales scales, const float* scratch) const {
     for (int side = 0; side < sides_; side++) {
       const int stored_row = half(side) * matrix_.outputs + column(side), count = matrix_.outputs - column(side);
       const Vec factors = matrix_.factors ? load_first(matrix_.factors + stored_row, count) : splat(1);
@@ -135,21 +134,29 @@ class Outputs {
     }
   }
 
-  STANCHION_KERNEL void write(const Vec (*sums)[2], Vec left_scales, Vec right_scales) const {
-    const RowView<float> out = product_.out;
-    const RowView<const float> residual = product_.residual;
-    const int first = first_, count = matrix_.outputs - first_, first_row = first_row_, end = first_row_ + height_;
-    const auto put = [&](int row, int at, Vec value) __attribute__((always_inline)) {
-      if (residual.data) value += load_first(residual[row] + first + at, count - at);
-      store_first(out[row] + first + at, value, count - at);
-    };
-    product_.activation.with_fixed_kind([&, gated = matrix_.gated](const Activation activation) __attribute__((always_inline)) {
-      for (int row = first_row; row < end; row++, sums++) {
-        const Vec left = (*sums)[0] * left_scales, right = (*sums)[1] * right_scales;
-        if (gated) put(row, 0, activation.gate(left, right));
-        else put(row, 0, activation(left)), put(row, kLanes, activation(right));
+  STANCHION_INLINE void activate(Vec (*sums)[2], Scales scales) const {
+    const int height = height_;
+    product_.activation.with_fixed_kind([&](const Activation activation) __attribute__((always_inline)) {
+      if (matrix_.gated) {
+        for (int i = 0; i < height; i++) sums[i][0] = activation.gate(sums[i][0] * scales[0], sums[i][1] * scales[1]);
+      } else {
+        for (int i = 0; i < height; i++) sums[i][0] = activation(sums[i][0] * scales[0]), sums[i][1] = activation(sums[i][1] * scales[1]);
       }
     });
+  }
+
+  STANCHION_INLINE void write(const Vec (*sums)[2]) const {
+    const RowView<float> out = product_.out;
+    const RowView<const float> residual = product_.residual;
+    const int first = first_, count = std::min(matrix_.outputs - first, matrix_.outputs_per_panel());
+    for (int row = first_row_, end = row + height_; row < end; row++, sums++) {
+      float* to = out[row] + first;
+      const float* added = residual.data ? residual[row] + first : nullptr;
+      STANCHION_UNROLL for (int side = 0; side < 2; side++) {
+        const int at = side * kLanes;
+        if (at < count) store_first(to + at, added ? (*sums)[side] + load_first(added + at, count - at) : (*sums)[side], count - at);
+      }
+    }
   }
 
   const Plan& plan_;
@@ -168,48 +175,52 @@ STANCHION_INLINE void run_tile(const Plan& plan, int tile, int index, const Pane
   const Outputs outputs(plan, index, first_row, height);
   if (is_last) outputs.fetch();
   if (is_last && plan.ranks && is_first) outputs.fetch_adapters();
-  Vec own[Tile::kRows][2], (*sums)[2] = paused ? paused + first_row : own;
+  Vec own[Tile::kRows][2], (*sums)[2] = paused ? paused : own;
   with_count<Tile::kRows>(height, [&](auto rows) __attribute__((always_inline)) {
     Tile::template multiply<rows()>(scratch + plan.packed(tile), matrix, panels, sums);
   });
   if (is_last) outputs.finish(sums, scratch);
 }
 
+// Points `panels` at a plain copy of its squeezed weights, which this thread's next call overwrites.
+void expand(Panels& panels) {
+  thread_local Scratch copy;
+  const int octets = ceil_div(panels.slab.end - panels.slab.begin, kOctet);
+  uint8_t* plain = reinterpret_cast<uint8_t*>(copy.floats(octets * octet_bytes(false) / sizeof(float)));
+  expand_octets(panels.starts[0], octets, plain);
+  panels.ahead += std::exchange(panels.starts[0], plain) - plain;
+}
+
 template <class Tile>
 void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
-  thread_local Scratch sums, copies;
+  thread_local Scratch sums;
   thread_local int next_index;
   const Matrix& matrix = *plan.product.matrix;
   const int first = plan.stripes.first(stripe), end = plan.stripes.first(stripe + 1);
   const int tiles = plan.band_tiles, first_tile = band * tiles;
   const int first_row = plan.tiles.first(first_tile), rows = plan.tiles.first(first_tile + tiles) - first_row;
   const auto paused = reinterpret_cast<Vec(*)[2]>(plan.pauses() ? sums.floats(size_t(end - first) * rows * kPanelWidth) : nullptr);
-  const size_t header = matrix.bytes_before(0);
-  size_t before = header;
-  for (Slab slab = plan.slab(0); slab.begin < matrix.inputs; slab = plan.slab(slab.end)) {
-    const size_t after = slab.end < matrix.inputs ? matrix.bytes_before(slab.end) : plan.panel_bytes;
-    const uint32_t blocks = ceil_div(slab.end - slab.begin, 32), stride = uint32_t(after - before + header - 1) / (blocks * tiles) + 1;
+  size_t before = matrix.lead_bytes(), after;  // where the slab lies in each panel
+  for (Slab slab = plan.slab(0); slab.begin < matrix.inputs; slab = plan.slab(slab.end), before = after) {
+    const bool is_last = slab.end == matrix.inputs;
+    after = is_last ? plan.panel_bytes : matrix.bytes_before(slab.end);
+    const uint32_t blocks = ceil_div(slab.end - slab.begin, 32), stride = uint32_t(after - before - 1) / (blocks * tiles) + 1;
     for (int index = first; index < end; index++) {
       const bool is_first = std::exchange(next_index, index + 1) != index || index == 0;  // of a run of panels
-      const uint8_t* start = plan.panel(index) + before;
       // Several tiles share out the fetch of what comes next, so memory works while they compute.
-      const uint8_t* next = index + 1 < end || after == plan.panel_bytes ? plan.panel(index + 1) + (index + 1 < end ? before : header)
-                                                                         : plan.panel(first) + after;
-      Panels panels{slab, {start}, tiles == 1 ? ptrdiff_t(kPrefetchBytes) : next - header - start, stride};
-      // Only a lone tile, since more need the first-level cache for their inputs.
-      if (kHasPageStreams && tiles == 1) panels.has_streams = true, panels.ahead = kStreamWindowBytes;
-      const auto own = paused ? paused + (index - first) * rows - first_row : nullptr;
+      const uint8_t* start = plan.panel(index) + before;
+      const uint8_t* next = index + 1 < end || !plan.pauses() ? start + plan.panel_bytes : is_last ? plan.panel(end) : plan.panel(first) + after;
+      Panels panels{slab, {start}, next - start, stride};
       if (plan.expands) {
-        const int octets = ceil_div(slab.end - slab.begin, kOctet);
-        uint8_t* plain = reinterpret_cast<uint8_t*>(copies.floats(octets * octet_bytes(false) / sizeof(float)));
-        expand_octets(start, octets, plain);
-        panels.ahead += start - plain, panels.starts[0] = plain;
+        expand(panels);
+      } else if (tiles == 1) {  // more need the first-level cache for their inputs
+        panels.has_streams = kHasPageStreams, panels.ahead = kHasPageStreams ? kStreamWindowBytes : kPrefetchBytes;
       }
       for (int tile = first_tile; tile < first_tile + tiles; tile++, panels.ahead += stride * blocks) {
-        run_tile<Tile>(plan, tile, index, panels, own, is_first, scratch);
+        const int row = (index - first) * rows + plan.tiles.first(tile) - first_row;
+        run_tile<Tile>(plan, tile, index, panels, paused ? paused + row : nullptr, is_first, scratch);
       }
     }
-    before = after;
   }
 }
 
@@ -222,7 +233,7 @@ void run_bundle(const Plan& plan, int index, const float* scratch) {
     constexpr int kRows = rows(), kCount = Tile::abreast(kRows);
     if constexpr (kCount > 1) {
       for (int p = 0; p < kCount; p++) {
-        panels.starts[p] = plan.panel(index + p * plan.bundles) + (matrix.is_int16() ? kInt16HeaderBytes : 0);
+        panels.starts[p] = plan.panel(index + p * plan.bundles) + matrix.lead_bytes();
         Outputs(plan, index + p * plan.bundles, 0, kRows).fetch();
       }
       Vec sums[kCount * kRows][2];

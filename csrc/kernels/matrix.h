@@ -143,6 +143,7 @@ struct Matrix {
   size_t group_bytes() const { return header_bytes(format) + size_t(group) * input_bytes(format); }
   bool is_int16() const { return is_float(format) && round_inputs; }
   bool is_squeezed() const { return is_int16() && format == Format::bfloat16 && kCanSqueeze; }
+  size_t lead_bytes() const { return is_int16() ? kInt16HeaderBytes : 0; }  // before any input's weights
   // Of a panel that had only so many inputs.
   size_t bytes_before(int input) const {
     if (is_int16()) return int16_panel_bytes(input, is_squeezed());
@@ -154,7 +155,6 @@ struct Matrix {
   int grain() const { return std::min(inputs, is_float(format) ? kInt16Block : group); }
   size_t bytes() const { return panels() * panel_bytes(); }
   uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + index * panel_bytes(); }
-  const uint8_t* weights(int index, int input) const { return panel(index) + bytes_before(input); }
 
   // Rows are numbered as in a checkpoint, gates first.
   void write_rows(Pool& pool, int first, const Slice& slice) const;

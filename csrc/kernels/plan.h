@@ -21,8 +21,8 @@ struct Plan {
   static constexpr int kOwnBand = 96;
   // A panel's slab has to stay in the cache too, for the band's later tiles.
   static constexpr int kWidestSlab = 4096;
-  // With this many tiles, expanding a squeezed panel once costs less than doing so in each.
-  static constexpr int kTilesToExpand = kLanes >= 16 ? 4 : 2;
+  // With more, expanding a squeezed panel beforehand costs less than doing so in each tile.
+  static constexpr int kMostSqueezedRows = kRegisters == 32 ? 36 : 4;
   static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
 
   // Threads come here for each panel, so what takes a division is worked out once.
@@ -41,7 +41,7 @@ struct Plan {
   size_t panel_bytes;
   Cut tiles, stripes;  // of rows, and of panels
   int bands, band_tiles, slab_width, abreast, bundles;
-  bool expands;
+  bool expands;                        // each squeezed panel, for plain tiles
   size_t offset = 0;                   // of its packed inputs in the scratch
   int first_tile = 0, first_task = 0;  // among all the job's
   int ranks = 0;                       // the most that a row's adapter has
@@ -57,7 +57,7 @@ struct Plan {
       if (rows >= threads * kOwnBand) bands = round_up(bands, threads);
       band_tiles = ceil_div(ceil_div(rows, Tile::kRows), bands);
     });
-    expands = matrix.is_squeezed() && band_tiles >= kTilesToExpand;
+    expands = matrix.is_squeezed() && ceil_div(rows, bands) > kMostSqueezedRows;
     tiles = {rows, bands * band_tiles};
     const int to_fit = int((ceil_div(rows, bands) * row_floats - 1) / kCachedFloats + 1);
     const int slabs = tiles.parts == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
