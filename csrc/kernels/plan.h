@@ -22,7 +22,7 @@ struct Plan {
   // A panel's slab has to stay in the cache too, for the band's later tiles.
   static constexpr int kWidestSlab = 4096;
   // With more, expanding a squeezed panel beforehand costs less than doing so in each tile.
-  static constexpr int kMostSqueezedRows = kRegisters == 32 ? 36 : 4;
+  static constexpr int kMostSqueezedRows = kRegisters == 32 ? 36 : 6;
   static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
 
   // Threads come here for each panel, so what takes a division is worked out once.
@@ -63,7 +63,7 @@ struct Plan {
     const int slabs = tiles.parts == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
     slab_width = round_up(ceil_div(matrix.inputs, slabs), matrix.grain());
     stripes = {panels, pauses() ? std::min(panels, round_up(ceil_div(panels, kWidestStripe), enough_tasks)) : panels};
-    bundles = abreast > 1 && panels / abreast >= enough_tasks ? panels / abreast : 0;
+    bundles = abreast > 1 && panels / abreast >= enough_tasks ? panels / abreast / threads * threads : 0;
   }
 
   bool pauses() const { return slab_width < product.matrix->inputs; }
