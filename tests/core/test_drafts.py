@@ -1,6 +1,7 @@
 import pytest
 
 from stanchion.core.config import DraftCosts, SchedulerConfig
+from stanchion.core.draft_trials import DraftTrials
 from stanchion.core.scheduler import Scheduler
 from stanchion.core.work import make_step
 from stanchion.types.cache import CacheGroup, CacheShape
@@ -8,6 +9,7 @@ from stanchion.types.request import Request
 from stanchion.types.speculation import DraftChoice, Speculation
 from stanchion.types.step import GREEDY, Drawn
 from stanchion.worker.endings import Endings
+from tests.support.simulation_crowd import Clock
 
 NGRAM, MODEL = Speculation(4, 1, 2), Speculation(4, draft=DraftChoice("draft_model"))
 
@@ -61,6 +63,49 @@ def test_a_model_guesses_only_beside_few_streams_and_never_before_a_first_token(
     prompt, *later = spans(start(MODEL, streams, draft_costs=DraftCosts(0.2, 0.2)), 20)
     assert not prompt.guesses and [bool(span.guesses) for span in later] == [pays] * 19
     assert len(later[-1].tokens) == (5 if pays else 1)
+
+
+def guessing_steps(streams, row_seconds, steps=600):
+    """Every guess is right. A step takes a second, and more for each row."""
+    scheduler = start(MODEL, streams, max_tokens=4000, wall_clock=(clock := Clock()))
+
+    def sampled(_):
+        clock.now += row_seconds
+        return 5
+
+    guessed = []
+    for span in spans(scheduler, steps, sampled):
+        guessed.append(bool(span.guesses))
+        clock.now += 1 + 4 * row_seconds * span.guesses
+    return guessed
+
+
+def test_guesses_that_the_clock_shows_to_lose_stop_and_are_tried_again_later():
+    guessed = guessing_steps(3, row_seconds=1)
+    assert all(guessed[1:20]) and not any(guessed[21:535]) and all(guessed[545:560])
+
+
+def test_guesses_that_the_clock_shows_to_pay_pause_only_for_the_trial():
+    assert 6 < guessing_steps(3, row_seconds=0.01, steps=500)[1:].count(False) < 12
+
+
+def test_one_stream_is_never_put_on_trial():
+    assert all(guessing_steps(1, row_seconds=1)[1:])
+
+
+def test_a_verdict_holds_for_its_own_load_and_a_prompt_voids_a_trial():
+    trials = DraftTrials(clock := Clock())
+
+    def run(streams, steps):
+        for _ in range(streams * steps):
+            clock.now += 2 if trials.may_guess else 1
+            trials.note(streams, True, trials.may_guess, 1)
+        return trials.may_guess
+
+    assert [run(4, 40), run(2, 5), run(4, 1)] == [False, True, False]
+    assert not run(2, 22)
+    trials.note(2, False, False, 0)
+    assert trials.may_guess
 
 
 def test_a_model_that_is_never_right_is_only_tried_now_and_then():

@@ -104,6 +104,7 @@ class Simulation:
             checkpoint_interval=rng.choice([5, 16, 100]),
             checkpoint_margin=rng.choice([1, 4]),
             clock=(clock := Clock()),
+            wall_clock=clock,
             masks_at_once=rng.choice([1, 3]),
             prepare_masks=clock.prepare_masks,
             adapter_slots=rng.choice([1, 2]),

@@ -52,6 +52,7 @@ class SchedulerConfig:
     checkpoint_margin: int = 16
     mask_seconds: float = 0.05  # that a step may spend on constraints, by `clock`
     clock: Callable[[], float] = lambda: 0.0  # handed in, so that a simulation can keep its own
+    wall_clock: Callable[[], float] = lambda: 0.0  # `clock` leaves out the wait for a worker
     masks_at_once: int = 1
     # Told of so many requests and their tokens, just before their constraints are asked in turn.
     prepare_masks: Callable[[list[tuple[Request, "array[int]"]]], None] = lambda asking: None

@@ -7,6 +7,7 @@ weights. A round of guesses costs a share of the same, and a look-up costs nothi
 from typing import TYPE_CHECKING
 
 from stanchion.core.config import SchedulerConfig
+from stanchion.core.draft_trials import DraftTrials
 from stanchion.core.ngrams import lookup
 
 if TYPE_CHECKING:  # a sequence holds a DraftRecord
@@ -56,6 +57,7 @@ class DraftPolicy:
     def __init__(self, config: SchedulerConfig, cache: "CacheManager") -> None:
         self._config, self._cache = config, cache
         self._odds = Odds(ENGINE_MEMORY)  # over all sequences
+        self._trials = DraftTrials(config.wall_clock)
 
     def plan(self, sequence: "Sequence", rows: int, spans: int, room: int) -> tuple[int, int]:
         """How many drafts its next span verifies, and how many guesses it asks a draft for.
@@ -80,7 +82,7 @@ class DraftPolicy:
         count, _ = _cheapest(min(sound, spare, room), chance, token_cost, 1)
         guesses = 0
         # A prompt's last step asks for none, or its first token would wait for the draft's prefill.
-        if speculation.draft is not None and not sequence.is_prefilling:
+        if speculation.draft is not None and not sequence.is_prefilling and self._trials.may_guess:
             costs = self._config.draft_costs
             guess_cost = 1 + costs.share * (1 + self._config.balance_rows / spans)
             most = min(speculation.tokens, spare - count - 1, self._config.step_tokens - rows)
@@ -93,10 +95,12 @@ class DraftPolicy:
         record.asked = guesses
         return count, guesses
 
-    def learn(self, work: "Work", update: "Update") -> None:
+    def learn(self, work: "Work", update: "Update", running: int) -> None:
         """From every guess, sent or not. It takes the next guesses out of the update."""
-        record = work.sequence.drafts
-        record.lag = 0 if work.span.guesses else record.lag + len(work.span.tokens)
+        record, span = work.sequence.drafts, work.span
+        is_decoding = bool(update.tokens) and len(span.tokens) == 1 + len(work.drafts)
+        self._trials.note(running, is_decoding, span.guesses > 0, len(update.tokens))
+        record.lag = 0 if span.guesses else record.lag + len(span.tokens)
         if update.tokens:
             pairs = zip(record.guesses, update.tokens, strict=False)
             outcomes = [guess == drawn.token for guess, drawn in pairs]

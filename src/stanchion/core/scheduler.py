@@ -201,7 +201,7 @@ class Scheduler:
         self.stats.computed_tokens += rows
         if self.config.speculation:
             self.stats.count_drafts(work.drafts, [drawn.token for drawn in update.tokens])
-            self._drafts.learn(work, update)
+            self._drafts.learn(work, update, len(self.running))
         self._updates.append(update)
         if update.error:
             return self._end_in_error(sequence, update.error)

@@ -3,6 +3,7 @@
 import bisect
 import logging
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -161,6 +162,7 @@ def plan_steps(
         prefix_caching=config.enable_prefix_caching,
         offloads=config.stores is not None,
         clock=threads.clock,
+        wall_clock=time.monotonic,
         masks_at_once=threads.count,
         prepare_masks=threads.prepare,
         chunking=config.enable_chunked_prefill,
