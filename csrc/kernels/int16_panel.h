@@ -32,7 +32,7 @@ STANCHION_INLINE Vec read_scales(const uint8_t* panel, int side) { return load_a
 
 // Signed bytes, by code. A code that is masked out gives zero, which drops the other byte of a half-word.
 constexpr ByteTable kPowers = {0, 1, 2, 4, 8, 16, 32, 64, 0, 0xff, 0xfe, 0xfc, 0xf8, 0xf0, 0xe0, 0xc0};
-constexpr float kLargestWeight = 255 * 64;
+constexpr float kLargestWeight = 255 * 64;  // for every stored type, so that squeezing changes no bit
 
 template <bool IsSqueezed>
 STANCHION_INLINE Words read_pair(const uint8_t* octet, int pair, int side) {

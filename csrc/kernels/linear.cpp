@@ -1,6 +1,6 @@
 #include "linear.h"
 
-#include "plan.h"
+#include "outputs.h"
 
 namespace STANCHION_ISA {
 namespace {
@@ -72,99 +72,6 @@ void pack_tile(const Plan& plan, int tile, float* scratch) {
   }
 }
 
-// Where the sums of one tile and one panel go.
-class Outputs {
- public:
-  Outputs(const Plan& plan, int panel, int first_row, int height)
-      : plan_(plan), product_(plan.product), matrix_(*product_.matrix), panel_(panel), first_row_(first_row), height_(height),
-        first_(panel * matrix_.outputs_per_panel()), sides_(matrix_.gated || first_ + kLanes < matrix_.outputs ? 2 : 1) {}
-
-  // What `finish` will touch, which arrives while the tile is multiplied.
-  STANCHION_INLINE void fetch() const {
-    prefetch<1>(plan_.panel(panel_), matrix_.lead_bytes());
-    for (int row = first_row_; row < first_row_ + height_; row++) {
-      prefetch_to_write(product_.out[row] + first_, matrix_.outputs_per_panel());
-      if (product_.residual.data) prefetch(product_.residual[row] + first_, matrix_.outputs_per_panel());
-    }
-  }
-
-  void fetch_adapters() const {
-    for (int row = first_row_, end = row + height_; row < end; row = product_.end_of_run(row, end)) {
-      const Adapter* adapter = product_.adapter(row);
-      for (int half = 0; adapter && half <= matrix_.gated; half++) adapter->prefetch_b(half, first_ / kLanes);
-    }
-  }
-
-  STANCHION_KERNEL void finish(Vec (*__restrict sums)[2], const float* scratch) const {
-    Scales scales{splat(1), splat(1)};
-    if (matrix_.is_int16()) scales = {read_scales(plan_.panel(panel_), 0), read_scales(plan_.panel(panel_), 1)};
-    // Most matrices have nothing between their scales and their activation, so those share a pass.
-    if (matrix_.factors || matrix_.bias || plan_.ranks) adjust(sums, std::exchange(scales, {splat(1), splat(1)}), scratch);
-    activate(sums, scales);
-    write(sums);
-  }
-
- private:
-  using Scales = std::array<Vec, 2>;
-
-  int half(int side) const { return matrix_.gated ? side : 0; }
-  int column(int side) const { return matrix_.gated ? first_ : first_ + side * kLanes; }
-
-  STANCHION_KERNEL void adjust(Vec (*__restrict sums)[2], Scales scales, const float* scratch) const {
-    for (int side = 0; side < sides_; side++) {
-      const int stored_row = half(side) * matrix_.outputs + column(side), count = matrix_.outputs - column(side);
-      const Vec factors = matrix_.factors ? load_first(matrix_.factors + stored_row, count) : splat(1);
-      const Vec bias = matrix_.bias ? load_first(matrix_.bias + stored_row, count) : splat(-0.0f);
-      for (int i = 0; i < height_; i++) sums[i][side] = sums[i][side] * scales[side] * factors + bias;
-    }
-    if (plan_.ranks) add_deltas(sums, scratch);
-  }
-
-  STANCHION_KERNEL void add_deltas(Vec (*sums)[2], const float* scratch) const {
-    for (int row = first_row_, end; row < first_row_ + height_; row = end) {
-      end = product_.end_of_run(row, std::min(first_row_ + height_, row + Adapter::kExpandRows));
-      const Adapter* adapter = product_.adapter(row);
-      if (!adapter) continue;
-      with_count<Adapter::kExpandRows>(end - row, [&](auto rows) {
-        for (int side = 0; side < sides_; side++) {
-          adapter->expand<rows()>(scratch + plan_.shrunk(row), plan_.ranks, half(side), column(side) / kLanes,
-                                  sums + (row - first_row_), side);
-        }
-      });
-    }
-  }
-
-  STANCHION_INLINE void activate(Vec (*sums)[2], Scales scales) const {
-    const int height = height_;
-    product_.activation.with_fixed_kind([&](const Activation activation) __attribute__((always_inline)) {
-      if (matrix_.gated) {
-        for (int i = 0; i < height; i++) sums[i][0] = activation.gate(sums[i][0] * scales[0], sums[i][1] * scales[1]);
-      } else {
-        for (int i = 0; i < height; i++) sums[i][0] = activation(sums[i][0] * scales[0]), sums[i][1] = activation(sums[i][1] * scales[1]);
-      }
-    });
-  }
-
-  STANCHION_INLINE void write(const Vec (*sums)[2]) const {
-    const RowView<float> out = product_.out;
-    const RowView<const float> residual = product_.residual;
-    const int first = first_, count = std::min(matrix_.outputs - first, matrix_.outputs_per_panel());
-    for (int row = first_row_, end = row + height_; row < end; row++, sums++) {
-      float* to = out[row] + first;
-      const float* added = residual.data ? residual[row] + first : nullptr;
-      STANCHION_UNROLL for (int side = 0; side < 2; side++) {
-        const int at = side * kLanes;
-        if (at < count) store_first(to + at, added ? (*sums)[side] + load_first(added + at, count - at) : (*sums)[side], count - at);
-      }
-    }
-  }
-
-  const Plan& plan_;
-  const Product& product_;
-  const Matrix& matrix_;
-  const int panel_, first_row_, height_, first_, sides_;
-};
-
 // One tile of one panel. `paused` keeps its sums from slab to slab.
 template <class Tile>
 STANCHION_INLINE void run_tile(const Plan& plan, int tile, int index, const Panels& panels, Vec (*paused)[2], bool is_first,
@@ -204,16 +111,18 @@ void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
   for (Slab slab = plan.slab(0); slab.begin < matrix.inputs; slab = plan.slab(slab.end), before = after) {
     const bool is_last = slab.end == matrix.inputs;
     after = is_last ? plan.panel_bytes : matrix.bytes_before(slab.end);
-    const uint32_t blocks = ceil_div(slab.end - slab.begin, 32), stride = uint32_t(after - before - 1) / (blocks * tiles) + 1;
+    const uint32_t blocks = ceil_div(slab.end - slab.begin, 32);
+    const uint32_t stride = uint32_t(after - before + matrix.lead_bytes() - 1) / (blocks * tiles) + 1;
+    const uint8_t* next_slab = is_last ? plan.panel(end) + matrix.lead_bytes() : plan.panel(first) + after;
     for (int index = first; index < end; index++) {
       const bool is_first = std::exchange(next_index, index + 1) != index || index == 0;  // of a run of panels
       // Several tiles share out the fetch of what comes next, so memory works while they compute.
       const uint8_t* start = plan.panel(index) + before;
-      const uint8_t* next = index + 1 < end || !plan.pauses() ? start + plan.panel_bytes : is_last ? plan.panel(end) : plan.panel(first) + after;
-      Panels panels{slab, {start}, next - start, stride};
+      Panels panels{slab, {start}, index + 1 < end ? ptrdiff_t(plan.panel_bytes) : next_slab - start, stride};
       if (plan.expands) {
         expand(panels);
-      } else if (tiles == 1) {  // more need the first-level cache for their inputs
+      } else if (tiles == 1) {
+        // Only a lone tile fetches side by side, since more need the first-level cache for their inputs.
         panels.has_streams = kHasPageStreams, panels.ahead = kHasPageStreams ? kStreamWindowBytes : kPrefetchBytes;
       }
       for (int tile = first_tile; tile < first_tile + tiles; tile++, panels.ahead += stride * blocks) {

@@ -101,11 +101,13 @@ void Pool::run(int count, const void* state, Call call) {
   if (count == 1) return call(state, 0), count_progress();
   const std::lock_guard own_turn(turn_);
   keep_helpers_away();
+  jobs_++;
   const auto first = [&](uint64_t thread) { return uint32_t((count * thread + threads() - 1) / threads()); };
   for (int thread = 0; thread < threads(); thread++) {
     Share& share = shares_[thread];
     share.state = state, share.call = call;
     share.range.store(Tasks{first(thread), first(thread + 1)}.packed(), std::memory_order_release);
+    share.job.store(jobs_, std::memory_order_release);
   }
   std::atomic_thread_fence(std::memory_order_seq_cst);  // or a helper could fall asleep unseen
   started_.notify();
@@ -134,8 +136,9 @@ int Pool::work_on(int thread, int offset) {
 }
 
 void Pool::serve(int thread) {
-  while (!stopping_) {
-    started_.wait([&] { return Tasks::unpack(shares_[thread].range) || stopping_; });
+  for (uint64_t seen = 0; !stopping_;) {
+    started_.wait([&] { return shares_[thread].job != seen || stopping_; });
+    seen = shares_[thread].job;
     for (int offset = 0; offset < threads(); offset++) {
       if (const int done = work_on(thread, offset)) helped_ += done, finished_.notify();
     }

@@ -14,7 +14,7 @@ namespace STANCHION_ISA {
 //
 // Each thread starts with a consecutive share of the tasks, so it reads memory as one stream,
 // and then takes from the far end of the others' shares. A job ends when its tasks are done, not
-// when every thread has seen it: one that has lost its core to the HTTP server delays nobody.
+// when every thread has seen it: one that lost its core before it claimed any delays nobody.
 class Pool {
  public:
   explicit Pool(int threads);
@@ -45,6 +45,7 @@ class Pool {
   // All that a thread needs to start, in one line, since a line takes up to 200 ns from core to core.
   struct alignas(64) Share {
     std::atomic<uint64_t> range{0};  // unclaimed tasks: the first in the low half and the end in the high half
+    std::atomic<uint64_t> job{0};    // its number, which wakes the owner even if there is no task for it
     const void* state = nullptr;
     Call call = nullptr;
   };
@@ -76,7 +77,7 @@ class Pool {
   alignas(64) std::atomic<uint64_t> helped_{0};  // tasks that helpers have finished, in all jobs
   alignas(64) std::mutex turn_;                  // only callers write from here on
   std::atomic<uint64_t> progress_{0};
-  uint64_t left_to_helpers_ = 0;
+  uint64_t jobs_ = 0, left_to_helpers_ = 0;
   int callers_cpu_ = -1;
 };
 

@@ -2,6 +2,7 @@
 //
 // That follows each page apart, and is driven best by requests for the first-level cache. On Ice Lake,
 // a core that asks so for eight pages side by side reads a third faster than one that takes them in turn.
+// Zen 3 loses by it.
 #pragma once
 
 #include "vec.h"

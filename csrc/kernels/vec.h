@@ -361,7 +361,7 @@ template <class T>
 STANCHION_INLINE void prefetch_to_write(const T* first, size_t count) {
   for (size_t i = 0; i < count; i += 64 / sizeof(T)) {
 #if defined(__x86_64__)
-    asm volatile("prefetchw %a0" : : "p"(first + i));  // does nothing on Haswell
+    asm volatile("prefetchw (%0)" : : "r"(first + i));  // does nothing on Haswell
 #else
     __builtin_prefetch(first + i, 1);
     asm volatile("");

@@ -72,8 +72,9 @@ struct RandomMatrix {
   }
 };
 
-void check_linear(Pool& pool, Format format) {
-  const int rows = between(1, between(1, 30));
+// A tall one has enough rows for every build to expand its squeezed panels.
+void check_linear(Pool& pool, Format format, bool is_tall) {
+  const int rows = is_tall ? between(37, 50) : between(1, between(1, 30));
   const bool has_slabs = rows > 12 && between(0, 1);
   const int outputs = between(1, rows < 4 ? 3000 : has_slabs ? 500 : 70), inputs = between(1, 600) + has_slabs * 4096;
   RandomMatrix weights(pool, format, outputs, inputs, between(0, 1));
@@ -191,7 +192,7 @@ void check_sampling() {
 int main() {
   Pool pool(3);
   for (int round = 0; round < 120; round++) {
-    check_linear(pool, Format(round % 8));
+    check_linear(pool, Format(round % 8), round / 8 % 3 == 1);
     check_experts(pool, Format(round % 8));
     if (round < 40) check_attention(pool, CacheType(round / 2 % 4), round % 2);
     if (round < 20) check_attention(pool, CacheType::int16, false);

@@ -53,6 +53,15 @@ def test_tokens_follow_the_truncated_distribution(kernels, settings, varied):
     assert chi_square < len(wanted) + 5 * math.sqrt(2 * len(wanted))
 
 
+@pytest.mark.parametrize("top_p", [1e-9, 0.21, 0.5, 0.83])
+@pytest.mark.parametrize("top_k", [0, 30])
+def test_a_nucleus_ends_at_the_right_token_among_nearly_equal_ones(kernels, top_p, top_k):
+    logits = np.random.default_rng(1).permutation([*np.linspace(0, 0.03, 20).repeat(2), 1, -50])
+    draws = [make_draw(seed=i, temperature=1.0, top_p=top_p, top_k=top_k) for i in range(2000)]
+    seen = {drawn.token for drawn in draw_all(kernels, logits, draws)}
+    assert seen == set(wanted_distribution(logits, top_p=top_p, top_k=top_k))
+
+
 def test_logprobs_and_ranks_are_raw_and_ties_go_to_the_lower_id(kernels):
     logits = np.random.default_rng(1).normal(size=1001).astype(np.float32) * 5
     logits[[900, 17]] = 30

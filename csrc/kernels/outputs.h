@@ -1,0 +1,103 @@
+// Where the sums of one tile and one panel go: through scales, bias, adapters and activation to their rows.
+#pragma once
+
+#include "plan.h"
+
+namespace STANCHION_ISA {
+
+class Outputs {
+ public:
+  Outputs(const Plan& plan, int panel, int first_row, int height)
+      : plan_(plan), product_(plan.product), matrix_(*product_.matrix), panel_(panel), first_row_(first_row), height_(height),
+        first_(panel * matrix_.outputs_per_panel()), sides_(matrix_.gated || first_ + kLanes < matrix_.outputs ? 2 : 1) {}
+
+  // What `finish` will touch, which arrives while the tile is multiplied.
+  STANCHION_INLINE void fetch() const {
+    prefetch<1>(plan_.panel(panel_), matrix_.lead_bytes());
+    for (int row = first_row_; row < first_row_ + height_; row++) {
+      prefetch_to_write(product_.out[row] + first_, matrix_.outputs_per_panel());
+      if (product_.residual.data) prefetch(product_.residual[row] + first_, matrix_.outputs_per_panel());
+    }
+  }
+
+  void fetch_adapters() const {
+    for (int row = first_row_, end = row + height_; row < end; row = product_.end_of_run(row, end)) {
+      const Adapter* adapter = product_.adapter(row);
+      for (int half = 0; adapter && half <= matrix_.gated; half++) adapter->prefetch_b(half, first_ / kLanes);
+    }
+  }
+
+  STANCHION_KERNEL void finish(Vec (*__restrict sums)[2], const float* scratch) const {
+    Scales scales{splat(1), splat(1)};
+    if (matrix_.is_int16()) scales = {read_scales(plan_.panel(panel_), 0), read_scales(plan_.panel(panel_), 1)};
+    // Most matrices have nothing between their scales and their activation, so those share a pass.
+    if (matrix_.factors || matrix_.bias || plan_.ranks) adjust(sums, std::exchange(scales, {splat(1), splat(1)}), scratch);
+    activate(sums, scales);
+    write(sums);
+  }
+
+ private:
+  using Scales = std::array<Vec, 2>;
+
+  int half(int side) const { return matrix_.gated ? side : 0; }
+  int column(int side) const { return matrix_.gated ? first_ : first_ + side * kLanes; }
+
+  STANCHION_KERNEL void adjust(Vec (*__restrict sums)[2], Scales scales, const float* scratch) const {
+    for (int side = 0; side < sides_; side++) {
+      const int stored_row = half(side) * matrix_.outputs + column(side), count = matrix_.outputs - column(side);
+      const Vec factors = matrix_.factors ? load_first(matrix_.factors + stored_row, count) : splat(1);
+      const Vec bias = matrix_.bias ? load_first(matrix_.bias + stored_row, count) : splat(-0.0f);  // changes no value
+      for (int i = 0; i < height_; i++) sums[i][side] = sums[i][side] * scales[side] * factors + bias;
+    }
+    if (plan_.ranks) add_deltas(sums, scratch);
+  }
+
+  STANCHION_KERNEL void add_deltas(Vec (*sums)[2], const float* scratch) const {
+    for (int row = first_row_, end; row < first_row_ + height_; row = end) {
+      end = product_.end_of_run(row, std::min(first_row_ + height_, row + Adapter::kExpandRows));
+      const Adapter* adapter = product_.adapter(row);
+      if (!adapter) continue;
+      with_count<Adapter::kExpandRows>(end - row, [&](auto rows) {
+        for (int side = 0; side < sides_; side++) {
+          adapter->expand<rows()>(scratch + plan_.shrunk(row), plan_.ranks, half(side), column(side) / kLanes,
+                                  sums + (row - first_row_), side);
+        }
+      });
+    }
+  }
+
+  STANCHION_INLINE void activate(Vec (*sums)[2], Scales scales) const {
+    const int height = height_;
+    product_.activation.with_fixed_kind([&](const Activation activation) __attribute__((always_inline)) {
+      if (matrix_.gated) {
+        for (int i = 0; i < height; i++) sums[i][0] = activation.gate(sums[i][0] * scales[0], sums[i][1] * scales[1]);
+      } else {
+        for (int i = 0; i < height; i++) {
+          sums[i][0] = activation(sums[i][0] * scales[0]), sums[i][1] = activation(sums[i][1] * scales[1]);
+        }
+      }
+    });
+  }
+
+  STANCHION_INLINE void write(const Vec (*sums)[2]) const {
+    const RowView<float> out = product_.out;
+    const RowView<const float> residual = product_.residual;
+    const int first = first_, count = std::min(matrix_.outputs - first, matrix_.outputs_per_panel());
+    for (int row = first_row_, end = row + height_; row < end; row++, sums++) {
+      float* to = out[row] + first;
+      const float* added = residual.data ? residual[row] + first : nullptr;
+      STANCHION_UNROLL for (int side = 0; side < 2; side++) {
+        const int at = side * kLanes;
+        const Vec value = (*sums)[side];
+        if (at < count) store_first(to + at, added ? value + load_first(added + at, count - at) : value, count - at);
+      }
+    }
+  }
+
+  const Plan& plan_;
+  const Product& product_;
+  const Matrix& matrix_;
+  const int panel_, first_row_, height_, first_, sides_;
+};
+
+}  // namespace STANCHION_ISA
