@@ -137,9 +137,10 @@ void fetch_entries(const AttentionInputs& in, const Span& span, int row) {
   const int position = span.position(row), slot = position % cache.paging.page_size;
   if (row != span.first_row && slot != 0) return;
   const int page = cache.paging.table(span)[position / cache.paging.page_size];
+  const size_t term = cache.is_int16() ? sizeof(uint32_t) : size_of(cache.type), end = cache.key_bytes();
+  const size_t stride = std::max<size_t>(term * cache.slots(), 64), value_bytes = cache.value_bytes() / cache.slots();
   for (int head = 0; head < cache.kv_heads; head++) {
-    prefetch_to_write(cache.keys<uint8_t>(page, head), cache.key_bytes());
-    const size_t value_bytes = cache.value_bytes() / cache.slots();
+    for (size_t at = slot * term; at < end; at += stride) prefetch_to_write(cache.keys<uint8_t>(page, head) + at, 1);
     prefetch_to_write(cache.values<uint8_t>(page, head) + slot / 2 * 2 * value_bytes, 2 * value_bytes);
   }
 }
