@@ -7,6 +7,7 @@ namespace STANCHION_ISA {
 namespace {
 
 constexpr int kRowsPerTask = 4;
+constexpr int kKeysPerLine = 16;  // of 32-bit terms, which are the widest
 
 // One query or key head, normalised: its plain part, and then its rotated pairs in two halves.
 // Queries and keys are reordered alike, so their products are those of the model's order.
@@ -94,7 +95,19 @@ uint32_t held_scale(float scale) {
 // Where one head of one position lies in the cache.
 struct Entry {
   const Cache& cache;
-  int page, slot, head;
+  int page, slot, head = 0;
+
+  Entry(const Cache& cache, const Span& span, int row)
+      : cache(cache), page(cache.paging.table(span)[span.position(row) / cache.paging.page_size]),
+        slot(span.position(row) % cache.paging.page_size) {}
+
+  // A key's terms each lie in a line of their own, and with few rows those have left the caches.
+  void fetch() const {
+    const size_t term = cache.is_int16() ? sizeof(uint32_t) : size_of(cache.type), end = cache.key_bytes();
+    const size_t stride = std::max<size_t>(term * cache.slots(), 64), value_bytes = cache.value_bytes() / cache.slots();
+    for (size_t at = slot * term; at < end; at += stride) prefetch_to_write(cache.keys<uint8_t>(page, head) + at, 1);
+    prefetch_to_write(cache.values<uint8_t>(page, head) + slot / 2 * 2 * value_bytes, 2 * value_bytes);
+  }
 
   // `value` is null where the cache has none of its own.
   template <class T>
@@ -131,31 +144,21 @@ struct Entry {
   }
 };
 
-// A key's terms each lie in a line of their own, and with few rows those have left the caches.
-void fetch_entries(const AttentionInputs& in, const Span& span, int row) {
-  const Cache& cache = in.cache;
-  const int position = span.position(row), slot = position % cache.paging.page_size;
-  if (row != span.first_row && slot != 0) return;
-  const int page = cache.paging.table(span)[position / cache.paging.page_size];
-  const size_t term = cache.is_int16() ? sizeof(uint32_t) : size_of(cache.type), end = cache.key_bytes();
-  const size_t stride = std::max<size_t>(term * cache.slots(), 64), value_bytes = cache.value_bytes() / cache.slots();
-  for (int head = 0; head < cache.kv_heads; head++) {
-    for (size_t at = slot * term; at < end; at += stride) prefetch_to_write(cache.keys<uint8_t>(page, head) + at, 1);
-    prefetch_to_write(cache.values<uint8_t>(page, head) + slot / 2 * 2 * value_bytes, 2 * value_bytes);
-  }
+void fetch_row(const Cache& cache, const Span& span, int row) {
+  Entry entry(cache, span, row);
+  // Neighbouring slots share their keys' lines, so the row before has usually brought them.
+  if (row != span.first_row && entry.slot % kKeysPerLine) return;
+  for (; entry.head < cache.kv_heads; entry.head++) entry.fetch();
 }
 
 void store_row(const AttentionInputs& in, const Span& span, int row) {
   const Cache& cache = in.cache;
-  const int position = span.position(row), page_size = cache.paging.page_size;
-  const int page = cache.paging.table(span)[position / page_size];
   const float* rotation = rotation_of(in.positions, span, row);
   HeadBuffer buffer(cache.key_size, in.positions);
-  for (int head = 0; head < cache.kv_heads; head++) {
-    buffer.read(in.keys, row, head);
+  for (Entry entry(cache, span, row); entry.head < cache.kv_heads; entry.head++) {
+    buffer.read(in.keys, row, entry.head);
     buffer.rotate(rotation, 1, buffer.rotated());
-    const float* value = in.values.data ? in.values.read(row, head, buffer.spare()) : nullptr;
-    const Entry entry{cache, page, position % page_size, head};
+    const float* value = in.values.data ? in.values.read(row, entry.head, buffer.spare()) : nullptr;
     if (cache.is_int16()) entry.write_int16(buffer.rotated(), value, buffer.levels());
     else with_type(cache.type, [&]<class T>(T) { entry.write<T>(buffer.rotated(), value); });
   }
@@ -166,7 +169,7 @@ void store_row(const AttentionInputs& in, const Span& span, int row) {
 void AttentionInputs::prepare(Pool& pool, const Batch& batch, float* rotated) const {
   pool.run(batch.rows, kRowsPerTask, [&](int row) {
     const Span& span = batch.span_of(row);
-    if (keys.main.data) fetch_entries(*this, span, row);
+    if (keys.main.data) fetch_row(cache, span, row);
     prefetch(queries.main.data + (row + 1) * queries.main.row_stride, queries.main.row_stride);
     rotate_queries(*this, batch.rows, span, row, rotated);
     if (keys.main.data) store_row(*this, span, row);

@@ -1,7 +1,5 @@
 #include "int16_panel.h"
 
-#include <array>
-
 #include "scratch.h"
 
 namespace STANCHION_ISA {
@@ -24,20 +22,17 @@ Words squeeze(Words levels) {
   const Ints value = Ints(levels << 16) >> 16, magnitude = value < 0 ? -value : value;
   const Ints length = (Ints(to_float(magnitude)) >> 23) - 126;  // in bits
   const Ints shift = length > 8 ? length - 8 : Ints{};
-  return Words(magnitude >> shift | ((shift + 1) | ((value < 0) & 8)) << 8);
+  return Words(magnitude >> shift | (shift | ((value < 0) & 8)) << 8);
+}
+
+// One output's part of an octet. `to` is its first byte, and another thread may be writing those between.
+void write_squeezed(uint8_t* to, std::array<uint32_t, 4> pairs) {
+  const auto put = [&](uint32_t low_bytes) { to[0] = uint8_t(low_bytes), to[2] = uint8_t(low_bytes >> 16), to += sizeof(Words); };
+  for (int pair = 0; pair < 4; pair += 2) put((pairs[pair] >> 8 & 0x000f000f) | (pairs[pair + 1] >> 4 & 0x00f000f0));
+  for (const uint32_t digits : pairs) put(digits);
 }
 
 }  // namespace
-
-void expand_octets(const uint8_t* __restrict squeezed, int count, uint8_t* __restrict plain) {
-  constexpr size_t kAheadBytes = 512;
-  for (int i = 0; i < count; i++, squeezed += octet_bytes(true)) {
-    STANCHION_UNROLL for (size_t line = 0; line < octet_bytes(true); line += 64) prefetch<1>(squeezed + kAheadBytes + line);
-    STANCHION_UNROLL for (int at = 0; at < kOctet; at++, plain += sizeof(Words)) {
-      store_as(plain, read_pair<true>(squeezed, at / 2, at % 2));
-    }
-  }
-}
 
 void Int16Row::write(CacheType type, const void* weights) const {
   thread_local Scratch scratch;
@@ -55,16 +50,13 @@ void Int16Row::write(CacheType type, const void* weights) const {
     store_as(levels + 2 * k, __builtin_convertvector(is_squeezed ? squeeze(rounded) : rounded, Halves));
   }
 
-  uint8_t* to = panel + (side * kLanes + lane) * sizeof(float);
-  store_as(to, scale), to += kInt16HeaderBytes;
-  for (int k = 0; k < inputs; k += kOctet) {
-    auto pairs = load_as<std::array<uint32_t, 4>>(levels + 2 * k);
-    if (is_squeezed) {
-      const auto digits = [&](int pair) { return (pairs[pair] & 0x00ff00ff) << pair % 2 * 8; };
-      const auto code = [&](int pair) { return (pairs[pair] >> 8 & 0x000f000f) << (pair % 2 * 8 + pair / 2 * 4); };
-      pairs = {code(0) | code(1) | code(2) | code(3), digits(0) | digits(1), digits(2) | digits(3)};
-    }
-    for (int pair = 0; pair < 4 - is_squeezed; pair++, to += 2 * sizeof(Words)) store_as(to, pairs[pair]);
+  const size_t word = (side * kLanes + lane) * sizeof(float);
+  store_as(panel + word, scale);
+  uint8_t* octet = panel + kInt16HeaderBytes;
+  for (int k = 0; k < inputs; k += kOctet, octet += octet_bytes(is_squeezed)) {
+    const auto pairs = load_as<std::array<uint32_t, 4>>(levels + 2 * k);
+    if (is_squeezed) write_squeezed(octet + lane * sizeof(float) + side, pairs);
+    else for (int pair = 0; pair < 4; pair++) store_as(octet + pair * sizeof(Sides) + word, pairs[pair]);
   }
 }
 
@@ -72,7 +64,8 @@ void Int16Row::read(float* out) const {
   const float scale = load_as<float>(panel + (side * kLanes + lane) * sizeof(float));
   for (int k = 0; k < inputs; k += 2) {
     const uint8_t* octet = panel + kInt16HeaderBytes + k / kOctet * octet_bytes(is_squeezed);
-    const uint32_t pair = (is_squeezed ? read_pair<true> : read_pair<false>)(octet, k % kOctet / 2, side)[lane];
+    const int at = k % kOctet / 2;
+    const uint32_t pair = (is_squeezed ? parted(read_pair<true>(octet, at)) : read_pair<false>(octet, at))[side][lane];
     out[k] = int16_t(pair) * scale;
     if (k + 1 < inputs) out[k + 1] = int16_t(pair >> 16) * scale;
   }

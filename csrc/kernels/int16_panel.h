@@ -7,9 +7,12 @@
 //
 // A scale is a power of two, so a bfloat16 weight keeps its eight significant bits, or is so small
 // that it has fewer. Such a level is squeezed into 12 bits without loss: a byte of digits, and a
-// four-bit code for the signed power of two that multiplies them. A side of a squeezed octet has a
-// vector of codes and two of digits. Decoding is bound by memory, so fewer bytes take less time.
+// four-bit code for the signed power of two that multiplies them. A squeezed octet has two vectors
+// of codes and then one of digits for each pair. A half-word has the left side's byte and the right's.
+// Decoding is bound by memory, so fewer bytes take less time.
 #pragma once
+
+#include <array>
 
 #include "dispatch.h"
 #include "int16.h"
@@ -30,20 +33,24 @@ constexpr size_t int16_panel_bytes(int inputs, bool is_squeezed) {
 
 STANCHION_INLINE Vec read_scales(const uint8_t* panel, int side) { return load_as<Vec>(panel + side * sizeof(Vec)); }
 
-// Signed bytes, by code. A code that is masked out gives zero, which drops the other byte of a half-word.
-constexpr ByteTable kPowers = {0, 1, 2, 4, 8, 16, 32, 64, 0, 0xff, 0xfe, 0xfc, 0xf8, 0xf0, 0xe0, 0xc0};
-constexpr float kLargestWeight = 255 * 64;  // for every stored type, so that squeezing changes no bit
+// Signed bytes, by code.
+constexpr ByteTable kPowers = {1, 2, 4, 8, 16, 32, 64, 0, 0xff, 0xfe, 0xfc, 0xf8, 0xf0, 0xe0, 0xc0, 0};
+// Two such levels sum within 16 bits. It holds for every stored type, so that squeezing changes no bit.
+constexpr float kLargestWeight = 255 * 64;
 
+using Sides = std::array<Words, 2>;
+
+// A squeezed pair comes as its left side and the sum of both, which is cheaper than parting them.
 template <bool IsSqueezed>
-STANCHION_INLINE Words read_pair(const uint8_t* octet, int pair, int side) {
-  const auto stored = [&](int index) { return load_as<Words>(octet + (2 * index + side) * sizeof(Words)); };
-  if (!IsSqueezed) return stored(pair);
-  const Words codes = stored(0) >> pair / 2 * 4 & 0x000f000fu << pair % 2 * 8;
-  return dot_bytes(stored(1 + pair / 2), look_up(kPowers, codes));
+STANCHION_INLINE Sides read_pair(const uint8_t* octet, int pair) {
+  const auto stored = [&](int index) { return load_as<Words>(octet + index * sizeof(Words)); };
+  if (!IsSqueezed) return {stored(2 * pair), stored(2 * pair + 1)};
+  const Words digits = stored(2 + pair), powers = look_up(kPowers, stored(pair / 2) >> pair % 2 * 4 & 0x0f0f0f0f);
+  return {dot_bytes(digits & 0x00ff00ff, powers), dot_bytes(digits, powers)};
 }
 
-// From squeezed to plain.
-void expand_octets(const uint8_t* squeezed, int count, uint8_t* plain);
+// A squeezed pair, as a plain octet holds it.
+STANCHION_INLINE Sides parted(Sides summed) { return {summed[0], Words(Shorts(summed[1]) - Shorts(summed[0]))}; }
 
 // One output's weights in a panel.
 struct Int16Row {

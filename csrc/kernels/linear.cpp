@@ -6,9 +6,9 @@ namespace STANCHION_ISA {
 namespace {
 
 // How far ahead of a lone tile the weights are fetched, in one stream and in each of several.
-constexpr size_t kPrefetchBytes = 8192, kBundlePrefetchBytes = 512;
-// An octet's lines are asked for together. From further off, that holds up the processor's own fetching.
-constexpr size_t kInt16BundlePrefetchBytes = 256;
+constexpr size_t kPrefetchBytes = 8192, kBundlePrefetchBytes = 1024;
+// A plain octet's lines are asked for together. From further off, that holds up the processor's own fetching.
+constexpr size_t kPlainBundlePrefetchBytes = 256;
 
 // Some ranks of x * A^T, for a few rows that have one adapter.
 struct Shrink {
@@ -72,63 +72,78 @@ void pack_tile(const Plan& plan, int tile, float* scratch) {
   }
 }
 
-// One tile of one panel. `paused` keeps its sums from slab to slab.
+// One slab of a stripe's panels. A band's tiles share out the fetch of what comes next, so that memory
+// works while they compute.
+class Feed {
+ public:
+  Feed(const Plan& plan, int first_panel, int end_panel, Slab slab)
+      : matrix_(*plan.product.matrix), slab_(slab), last_panel_(end_panel - 1), blocks_(ceil_div(slab.end - slab.begin, 32)),
+        is_lone_(plan.band_tiles == 1) {
+    const bool is_last = slab.end == matrix_.inputs;
+    const size_t lead = matrix_.lead_bytes(), after = is_last ? matrix_.panel_bytes : matrix_.bytes_before(slab.end);
+    before_ = slab.begin ? matrix_.bytes_before(slab.begin) : lead;
+    // A lone tile fetches one unbroken stream, headers and all.
+    stride_ = uint32_t(after - before_ + (is_lone_ ? lead : 0) - 1) / (blocks_ * plan.band_tiles) + 1;
+    next_slab_ = is_last ? matrix_.panel(end_panel) + lead : matrix_.panel(first_panel) + after;
+  }
+
+  Panels for_first_tile(int panel) const {
+    const uint8_t* start = matrix_.panel(panel) + before_;
+    // Only a lone tile fetches side by side, since more need the first-level cache for their inputs.
+    if (is_lone_) return {slab_, {start}, ptrdiff_t(kHasPageStreams ? kStreamWindowBytes : kPrefetchBytes), stride_, kHasPageStreams};
+    return {slab_, {start}, panel < last_panel_ ? ptrdiff_t(matrix_.panel_bytes) : next_slab_ - start, stride_};
+  }
+
+  // To the next tile, which reads the copy if this one made it.
+  void pass_on(Panels& panels) const {
+    panels.ahead += stride_ * blocks_;
+    if (uint8_t* copy = std::exchange(panels.copy, nullptr)) panels.ahead += std::exchange(panels.starts[0], copy) - copy;
+  }
+
+ private:
+  const Matrix& matrix_;
+  const Slab slab_;
+  const int last_panel_;
+  const uint32_t blocks_;  // of 32 inputs
+  const bool is_lone_;
+  size_t before_, stride_;
+  const uint8_t* next_slab_;
+};
+
 template <class Tile>
-STANCHION_INLINE void run_tile(const Plan& plan, int tile, int index, const Panels& panels, Vec (*paused)[2], bool is_first,
-                               const float* scratch) {
-  const Matrix& matrix = *plan.product.matrix;
-  const int first_row = plan.tiles.first(tile), height = plan.tiles.size(tile);
-  const bool is_last = panels.slab.end == matrix.inputs;
-  const Outputs outputs(plan, index, first_row, height);
-  if (is_last) outputs.fetch();
-  if (is_last && plan.ranks && is_first) outputs.fetch_adapters();
-  Vec own[Tile::kRows][2], (*sums)[2] = paused ? paused : own;
-  with_count<Tile::kRows>(height, [&](auto rows) __attribute__((always_inline)) {
-    Tile::template multiply<rows()>(scratch + plan.packed(tile), matrix, panels, sums);
+void run_tile(const Plan& plan, int tile, const Panels& panels, const float* scratch, Vec (*sums)[2]) {
+  with_count<Tile::kRows>(plan.tiles.size(tile), [&](auto rows) __attribute__((always_inline)) {
+    Tile::template multiply<rows()>(scratch + plan.packed(tile), *plan.product.matrix, panels, sums);
   });
-  if (is_last) outputs.finish(sums, scratch);
 }
 
-// Points `panels` at a plain copy of its squeezed weights, which this thread's next call overwrites.
-void expand(Panels& panels) {
-  thread_local Scratch copy;
-  const int octets = ceil_div(panels.slab.end - panels.slab.begin, kOctet);
-  uint8_t* plain = reinterpret_cast<uint8_t*>(copy.floats(octets * octet_bytes(false) / sizeof(float)));
-  expand_octets(panels.starts[0], octets, plain);
-  panels.ahead += std::exchange(panels.starts[0], plain) - plain;
-}
-
-template <class Tile>
+template <class Tile, class FirstTile = Tile>
 void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
-  thread_local Scratch sums;
-  thread_local int next_index;
-  const Matrix& matrix = *plan.product.matrix;
-  const int first = plan.stripes.first(stripe), end = plan.stripes.first(stripe + 1);
-  const int tiles = plan.band_tiles, first_tile = band * tiles;
-  const int first_row = plan.tiles.first(first_tile), rows = plan.tiles.first(first_tile + tiles) - first_row;
-  const auto paused = reinterpret_cast<Vec(*)[2]>(plan.pauses() ? sums.floats(size_t(end - first) * rows * kPanelWidth) : nullptr);
-  size_t before = matrix.lead_bytes(), after;  // where the slab lies in each panel
-  for (Slab slab = plan.slab(0); slab.begin < matrix.inputs; slab = plan.slab(slab.end), before = after) {
-    const bool is_last = slab.end == matrix.inputs;
-    after = is_last ? plan.panel_bytes : matrix.bytes_before(slab.end);
-    const uint32_t blocks = ceil_div(slab.end - slab.begin, 32);
-    const uint32_t stride = uint32_t(after - before + matrix.lead_bytes() - 1) / (blocks * tiles) + 1;
-    const uint8_t* next_slab = is_last ? plan.panel(end) + matrix.lead_bytes() : plan.panel(first) + after;
-    for (int index = first; index < end; index++) {
-      const bool is_first = std::exchange(next_index, index + 1) != index || index == 0;  // of a run of panels
-      // Several tiles share out the fetch of what comes next, so memory works while they compute.
-      const uint8_t* start = plan.panel(index) + before;
-      Panels panels{slab, {start}, index + 1 < end ? ptrdiff_t(plan.panel_bytes) : next_slab - start, stride};
-      if (plan.expands) {
-        expand(panels);
-      } else if (tiles == 1) {
-        // Only a lone tile fetches side by side, since more need the first-level cache for their inputs.
-        panels.has_streams = kHasPageStreams, panels.ahead = kHasPageStreams ? kStreamWindowBytes : kPrefetchBytes;
+  thread_local Scratch own;
+  thread_local int next_panel;
+  const int first_panel = plan.stripes.first(stripe), end_panel = plan.stripes.first(stripe + 1);
+  const int first_tile = band * plan.band_tiles, end_tile = first_tile + plan.band_tiles;
+  const int first_row = plan.tiles.first(first_tile), rows = plan.tiles.first(end_tile) - first_row;
+  const size_t sum_floats = size_t(end_panel - first_panel) * rows * kPanelWidth;  // which wait from slab to slab
+  const size_t copy_floats = plan.expands ? int16_panel_bytes(plan.slab_width, false) / sizeof(float) : 0;
+  float* floats = own.floats(sum_floats + copy_floats);
+  for (Slab slab = plan.slab(0); slab.begin < slab.end; slab = plan.slab(slab.end)) {
+    const bool is_last = slab.end == plan.product.matrix->inputs;
+    const Feed feed(plan, first_panel, end_panel, slab);
+    Vec(*sums)[2] = reinterpret_cast<Vec(*)[2]>(floats);
+    for (int panel = first_panel; panel < end_panel; panel++, sums += rows) {
+      const Outputs outputs(plan, panel, first_row, rows);
+      const bool begins_run = std::exchange(next_panel, panel + 1) != panel || panel == 0;
+      if (is_last && plan.ranks && begins_run) outputs.fetch_adapters();
+      Panels panels = feed.for_first_tile(panel);
+      if (plan.expands) panels.copy = reinterpret_cast<uint8_t*>(floats + sum_floats);
+      for (int tile = first_tile; tile < end_tile; tile++, feed.pass_on(panels)) {
+        const int row = plan.tiles.first(tile);
+        if (is_last) outputs.fetch(row, plan.tiles.first(tile + 1));
+        const auto run = tile == first_tile ? run_tile<FirstTile> : run_tile<Tile>;
+        run(plan, tile, panels, scratch, sums + (row - first_row));
       }
-      for (int tile = first_tile; tile < first_tile + tiles; tile++, panels.ahead += stride * blocks) {
-        const int row = (index - first) * rows + plan.tiles.first(tile) - first_row;
-        run_tile<Tile>(plan, tile, index, panels, paused ? paused + row : nullptr, is_first, scratch);
-      }
+      if (is_last) outputs.finish(sums, scratch);
     }
   }
 }
@@ -136,14 +151,14 @@ void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
 template <class Tile>
 void run_bundle(const Plan& plan, int index, const float* scratch) {
   const Matrix& matrix = *plan.product.matrix;
-  const ptrdiff_t ahead = matrix.is_int16() ? kInt16BundlePrefetchBytes : kBundlePrefetchBytes;
-  Panels panels{plan.slab(0), {}, ahead, uint32_t(plan.panel_bytes - 1) / ceil_div(matrix.inputs, 32) + 1};
+  const ptrdiff_t ahead = matrix.is_int16() && !matrix.is_squeezed() ? kPlainBundlePrefetchBytes : kBundlePrefetchBytes;
+  Panels panels{plan.slab(0), {}, ahead, uint32_t(matrix.panel_bytes - 1) / ceil_div(matrix.inputs, 32) + 1};
   with_count<Tile::kRows>(plan.product.rows, [&](auto rows) {
     constexpr int kRows = rows(), kCount = Tile::abreast(kRows);
     if constexpr (kCount > 1) {
       for (int p = 0; p < kCount; p++) {
-        panels.starts[p] = plan.panel(index + p * plan.bundles) + matrix.lead_bytes();
-        Outputs(plan, index + p * plan.bundles, 0, kRows).fetch();
+        panels.starts[p] = matrix.panel(index + p * plan.bundles) + matrix.lead_bytes();
+        Outputs(plan, index + p * plan.bundles, 0, kRows).fetch(0, kRows);
       }
       Vec sums[kCount * kRows][2];
       Tile::template multiply<kRows, kCount>(scratch + plan.packed(0), matrix, panels, sums);
@@ -158,7 +173,7 @@ void run_task(const Plan& plan, int task, const float* scratch) {
   with_tile(*plan.product.matrix, [&]<class Tile>(Tile) {
     if (task < plan.bundles) return run_bundle<Tile>(plan, task, scratch);
     const int place = task + plan.bundles * (plan.abreast - 1);
-    const auto run = plan.expands ? run_stripe<Int16Tile<false>> : run_stripe<Tile>;
+    const auto run = plan.expands ? run_stripe<Int16Tile<false>, Int16Tile<kCanSqueeze, true>> : run_stripe<Tile>;
     run(plan, place / plan.stripes.parts, place % plan.stripes.parts, scratch);
   });
 }

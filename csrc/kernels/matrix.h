@@ -125,6 +125,7 @@ struct Matrix {
   bool gated;
   int group;          // inputs that share a scale; all of them in a float format
   bool round_inputs;  // for dot products: to 8 bits for integers, and with float weights to 16
+  size_t panel_bytes = bytes_before(inputs);
   void* data = nullptr;         // bytes() long and zeroed, so that spare lanes and inputs are 0
   const float* bias = nullptr;  // one per stored row, or null
   const float* factors = nullptr;  // one per stored row, for its finished sum, or null
@@ -150,11 +151,10 @@ struct Matrix {
     const size_t headers = ceil_div(input, group), padded = round_up(input, block_of(format));
     return headers * header_bytes(format) + padded * input_bytes(format);
   }
-  size_t panel_bytes() const { return bytes_before(inputs); }
   // A chain of sums can pause only at a multiple of this many inputs.
   int grain() const { return std::min(inputs, is_float(format) ? kInt16Block : group); }
-  size_t bytes() const { return panels() * panel_bytes(); }
-  uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + index * panel_bytes(); }
+  size_t bytes() const { return panels() * panel_bytes; }
+  uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + index * panel_bytes; }
 
   // Rows are numbered as in a checkpoint, gates first.
   void write_rows(Pool& pool, int first, const Slice& slice) const;

@@ -1,4 +1,4 @@
-// Where the sums of one tile and one panel go: through scales, bias, adapters and activation to their rows.
+// Where the sums of some rows and one panel go: through scales, bias, adapters and activation to their rows.
 #pragma once
 
 #include "plan.h"
@@ -11,10 +11,10 @@ class Outputs {
       : plan_(plan), product_(plan.product), matrix_(*product_.matrix), panel_(panel), first_row_(first_row), height_(height),
         first_(panel * matrix_.outputs_per_panel()), sides_(matrix_.gated || first_ + kLanes < matrix_.outputs ? 2 : 1) {}
 
-  // What `finish` will touch, which arrives while the tile is multiplied.
-  STANCHION_INLINE void fetch() const {
-    prefetch<1>(plan_.panel(panel_), matrix_.lead_bytes());
-    for (int row = first_row_; row < first_row_ + height_; row++) {
+  // What `finish` will touch for some of its rows, which arrives while their tile is multiplied.
+  STANCHION_INLINE void fetch(int first_row, int end_row) const {
+    prefetch<1>(matrix_.panel(panel_), matrix_.lead_bytes());
+    for (int row = first_row; row < end_row; row++) {
       prefetch_to_write(product_.out[row] + first_, matrix_.outputs_per_panel());
       if (product_.residual.data) prefetch(product_.residual[row] + first_, matrix_.outputs_per_panel());
     }
@@ -28,28 +28,29 @@ class Outputs {
   }
 
   STANCHION_KERNEL void finish(Vec (*__restrict sums)[2], const float* scratch) const {
-    Scales scales{splat(1), splat(1)};
-    if (matrix_.is_int16()) scales = {read_scales(plan_.panel(panel_), 0), read_scales(plan_.panel(panel_), 1)};
-    // Most matrices have nothing between their scales and their activation, so those share a pass.
-    if (matrix_.factors || matrix_.bias || plan_.ranks) adjust(sums, std::exchange(scales, {splat(1), splat(1)}), scratch);
-    activate(sums, scales);
+    if (matrix_.is_int16()) scale(sums);
+    if (matrix_.factors || matrix_.bias) adjust(sums);
+    if (plan_.ranks) add_deltas(sums, scratch);
+    activate(sums);
     write(sums);
   }
 
  private:
-  using Scales = std::array<Vec, 2>;
-
   int half(int side) const { return matrix_.gated ? side : 0; }
   int column(int side) const { return matrix_.gated ? first_ : first_ + side * kLanes; }
 
-  STANCHION_KERNEL void adjust(Vec (*__restrict sums)[2], Scales scales, const float* scratch) const {
+  STANCHION_INLINE void scale(Vec (*sums)[2]) const {
+    const Vec left = read_scales(matrix_.panel(panel_), 0), right = read_scales(matrix_.panel(panel_), 1);
+    for (int i = 0, height = height_; i < height; i++) sums[i][0] *= left, sums[i][1] *= right;
+  }
+
+  STANCHION_KERNEL void adjust(Vec (*__restrict sums)[2]) const {
     for (int side = 0; side < sides_; side++) {
       const int stored_row = half(side) * matrix_.outputs + column(side), count = matrix_.outputs - column(side);
       const Vec factors = matrix_.factors ? load_first(matrix_.factors + stored_row, count) : splat(1);
       const Vec bias = matrix_.bias ? load_first(matrix_.bias + stored_row, count) : splat(-0.0f);  // changes no value
-      for (int i = 0; i < height_; i++) sums[i][side] = sums[i][side] * scales[side] * factors + bias;
+      for (int i = 0; i < height_; i++) sums[i][side] = sums[i][side] * factors + bias;
     }
-    if (plan_.ranks) add_deltas(sums, scratch);
   }
 
   STANCHION_KERNEL void add_deltas(Vec (*sums)[2], const float* scratch) const {
@@ -66,15 +67,13 @@ class Outputs {
     }
   }
 
-  STANCHION_INLINE void activate(Vec (*sums)[2], Scales scales) const {
+  STANCHION_INLINE void activate(Vec (*sums)[2]) const {
     const int height = height_;
     product_.activation.with_fixed_kind([&](const Activation activation) __attribute__((always_inline)) {
       if (matrix_.gated) {
-        for (int i = 0; i < height; i++) sums[i][0] = activation.gate(sums[i][0] * scales[0], sums[i][1] * scales[1]);
+        for (int i = 0; i < height; i++) sums[i][0] = activation.gate(sums[i][0], sums[i][1]);
       } else {
-        for (int i = 0; i < height; i++) {
-          sums[i][0] = activation(sums[i][0] * scales[0]), sums[i][1] = activation(sums[i][1] * scales[1]);
-        }
+        for (int i = 0; i < height; i++) sums[i][0] = activation(sums[i][0]), sums[i][1] = activation(sums[i][1]);
       }
     });
   }

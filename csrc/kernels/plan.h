@@ -21,24 +21,26 @@ struct Plan {
   static constexpr int kOwnBand = 96;
   // A panel's slab has to stay in the cache too, for the band's later tiles.
   static constexpr int kWidestSlab = 4096;
-  // With more, expanding a squeezed panel beforehand costs less than doing so in each tile.
+  // With more, a band's first tile expands each squeezed panel for the others.
   static constexpr int kMostSqueezedRows = kRegisters == 32 ? 36 : 6;
+  // That tile gives up so many rows, to free registers.
+  static constexpr int kRowsForExpanding = 2;
   static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
 
   // Threads come here for each panel, so what takes a division is worked out once.
   struct Cut {
     int parts = 0;
+    int lack = 0;       // of the first part, beside the others
     uint64_t step = 0;  // in units of 2^-32
 
     Cut() = default;
-    Cut(int whole, int parts) : parts(parts), step(((uint64_t(whole) << 32) + parts - 1) / parts) {}
-    int first(int part) const { return int(part * step >> 32); }
+    Cut(int whole, int parts, int lack = 0) : parts(parts), lack(lack), step(((uint64_t(whole + lack) << 32) + parts - 1) / parts) {}
+    int first(int part) const { return std::max(0, int(part * step >> 32) - lack); }
     int size(int part) const { return first(part + 1) - first(part); }
   };
 
   Product product;
   size_t row_floats;  // once packed
-  size_t panel_bytes;
   Cut tiles, stripes;  // of rows, and of panels
   int bands, band_tiles, slab_width, abreast, bundles;
   bool expands;                        // each squeezed panel, for plain tiles
@@ -47,7 +49,7 @@ struct Plan {
   int ranks = 0;                       // the most that a row's adapter has
   size_t shrunk_offset = 0;            // of each row's x * A^T in the scratch
 
-  Plan(const Product& planned, int threads) : product(planned), panel_bytes(planned.matrix->panel_bytes()) {
+  Plan(const Product& planned, int threads) : product(planned) {
     const Matrix& matrix = *product.matrix;
     const int rows = product.rows, panels = matrix.panels(), enough_tasks = kTasksPerThread * threads;
     with_tile(matrix, [&]<class Tile>(Tile) {
@@ -55,10 +57,11 @@ struct Plan {
       const int fitting = int(kCachedFloats / Tile::floats_per_row(matrix.grain()));
       bands = ceil_div(rows, fitting < kThinnestBand ? kTallestBand : std::min(fitting, kTallestBand));
       if (rows >= threads * kOwnBand) bands = round_up(bands, threads);
-      band_tiles = ceil_div(ceil_div(rows, Tile::kRows), bands);
+      expands = matrix.is_squeezed() && ceil_div(rows, bands) > kMostSqueezedRows;
+      const int lack = expands ? kRowsForExpanding : 0;
+      band_tiles = ceil_div(ceil_div(rows + lack, Tile::kRows), bands);
+      tiles = {rows, bands * band_tiles, lack};
     });
-    expands = matrix.is_squeezed() && ceil_div(rows, bands) > kMostSqueezedRows;
-    tiles = {rows, bands * band_tiles};
     const int to_fit = int((ceil_div(rows, bands) * row_floats - 1) / kCachedFloats + 1);
     const int slabs = tiles.parts == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
     slab_width = round_up(ceil_div(matrix.inputs, slabs), matrix.grain());
@@ -68,7 +71,6 @@ struct Plan {
 
   bool pauses() const { return slab_width < product.matrix->inputs; }
   int tasks() const { return bands * stripes.parts - bundles * (abreast - 1); }
-  const uint8_t* panel(int index) const { return static_cast<uint8_t*>(product.matrix->data) + index * panel_bytes; }
   Slab slab(int begin) const { return {begin, std::min(begin + slab_width, product.matrix->inputs)}; }
   size_t packed(int tile) const { return offset + tiles.first(tile) * row_floats; }
   size_t shrunk(int row) const { return shrunk_offset + size_t(row) * ranks; }

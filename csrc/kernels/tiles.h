@@ -32,6 +32,7 @@ struct Panels {
   ptrdiff_t ahead;
   size_t stride;
   bool has_streams = false;  // see streams.h
+  uint8_t* copy = nullptr;   // see Int16Tile
 
   STANCHION_INLINE void fetch(int panel, size_t bytes) const {
     if (has_streams) prefetch_side_by_side(starts[panel] + ahead, bytes);
@@ -69,7 +70,7 @@ struct FloatTile {
   static constexpr int kBlock = 16;
 
   // Panels to read at once, if a product has only so many rows. Their totals fit the registers.
-  static constexpr int abreast(int rows) { return std::min(kMostAbreast, !is_float(F) || rows > 3 ? 1 : rows == 1 ? 4 : 2); }
+  static constexpr int abreast(int rows) { return std::min(kMostAbreast, !is_float(F) || rows > 2 ? 1 : 4 / rows); }
 
   static size_t floats_per_row(int inputs) { return round_up(inputs, kBlock); }
 
@@ -119,13 +120,15 @@ struct FloatTile {
 
 // Inputs rounded to 16 bits. A block has each row's levels, and the scales follow the last block.
 // The finished sums still lack their panel's scales.
-template <bool IsSqueezed>
+//
+// One that `Expands` leaves a plain copy of its squeezed weights, for the tiles after it.
+template <bool IsSqueezed, bool Expands = false>
 struct Int16Tile {
   static constexpr int kRows = FloatTile<Format::float32>::kRows;
   static constexpr int kWords = kInt16Block / 2;
 
   // A panel's totals are needed only once an octet, so they may wait in memory.
-  static constexpr int abreast(int rows) { return rows > (IsSqueezed ? 2 : 6) ? 1 : kMostAbreast; }
+  static constexpr int abreast(int rows) { return rows > (IsSqueezed ? 3 : 6) ? 1 : kMostAbreast; }
 
   static size_t floats_per_row(int inputs) {
     const int blocks = ceil_div(inputs, kInt16Block);
@@ -157,12 +160,14 @@ struct Int16Tile {
         STANCHION_UNROLL for (int p = 0; p < Count; p++) {
           panels.fetch(p, step);
           STANCHION_UNROLL for (int pair = 0; pair < kOctet / 2; pair++) {
-            const uint8_t* octet = panels.starts[p] + offset;
-            const Words left_weights = read_pair<IsSqueezed>(octet, pair, 0), right_weights = read_pair<IsSqueezed>(octet, pair, 1);
+            const Sides weights = read_pair<IsSqueezed>(panels.starts[p] + offset, pair);
+            if (Expands) {
+              for (const Words side : parted(weights)) store_as(panels.copy, side), panels.copy += sizeof side;
+            }
             STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
               const Words input = splat_word(words + row * kWords + pair);
-              left[p * Rows + row] = dot_pairs(input, left_weights, left[p * Rows + row]);
-              right[p * Rows + row] = dot_pairs(input, right_weights, right[p * Rows + row]);
+              left[p * Rows + row] = dot_pairs(input, weights[0], left[p * Rows + row]);
+              right[p * Rows + row] = dot_pairs(input, weights[1], right[p * Rows + row]);
             }
           }
         }
@@ -170,6 +175,7 @@ struct Int16Tile {
       }
       forget_memory();
       STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) {
+        if (IsSqueezed) right[i] = Ints(Words(right[i]) - Words(left[i]));  // the sum of both may have wrapped
         out[i][0] = fma(to_float(left[i]), splat(scales[i % Rows]), out[i][0]);
         out[i][1] = fma(to_float(right[i]), splat(scales[i % Rows]), out[i][1]);
       }
@@ -184,7 +190,7 @@ struct IntegerTile {
   static constexpr int kRows = kLanes == 16 ? 8 : kRegisters == 32 ? 6 : 4;
   static constexpr int kBlock = block_of(F);
 
-  static constexpr int abreast(int rows) { return rows <= 3 ? kMostAbreast : 1; }
+  static constexpr int abreast(int rows) { return rows <= 2 ? kMostAbreast : 1; }
 
   struct __attribute__((may_alias)) Block {
     int8_t levels[kBlock];

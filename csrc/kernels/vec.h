@@ -34,6 +34,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 using Octets = uint8_t __attribute__((vector_size(kLanes)));
 using ByteTable = uint8_t __attribute__((vector_size(16)));
@@ -329,7 +330,6 @@ STANCHION_INLINE Words dot_bytes(Words unsigned_bytes, Words signed_bytes) {
 #elif defined(STANCHION_AVX2)
   return Words(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
 #else
-  using Shorts = int16_t __attribute__((vector_size(sizeof(Words))));
   const Shorts low = Shorts(unsigned_bytes & 0x00ff00ff) * (Shorts(signed_bytes << 8) >> 8);
   return Words(low + Shorts(unsigned_bytes >> 8 & 0x00ff00ff) * (Shorts(signed_bytes) >> 8));
 #endif

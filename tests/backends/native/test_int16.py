@@ -102,6 +102,16 @@ def test_squeezing_changes_no_bit(kernels, inputs):
         assert_array_equal(squeezed.run(squeezed.span(0, rows)), wanted[:rows])
 
 
+@pytest.mark.parametrize("rows", [1, 5, 50])
+@pytest.mark.parametrize("weight, inputs", [(1.0, 256), (255.0, 16)])
+def test_squeezed_outputs_at_their_bounds_leave_each_other_alone(kernels, rows, weight, inputs):
+    """The first case has the largest sum, and the second the largest level."""
+    signs = np.random.default_rng(0).choice([-1, 1], (64, 1))
+    weights = np.full((64, inputs), weight, np.float32) * signs.astype(np.float32)
+    got = product(kernels, np.ones((rows, inputs), np.float32), stored_as("bfloat16", weights))
+    assert_allclose(got, np.tile(weight * inputs * signs.T, (rows, 1)), rtol=1e-3)
+
+
 def test_a_table_keeps_every_bfloat16_within_six_powers_of_two_of_its_largest(kernels):
     bits = np.arange(0x3C80, 0x4000, dtype=np.uint16)
     table = np.zeros((2 * len(bits), 9), np.uint16)
