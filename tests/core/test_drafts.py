@@ -82,7 +82,7 @@ def guessing_steps(streams, row_seconds, steps=600):
 
 def test_guesses_that_the_clock_shows_to_lose_stop_and_are_tried_again_later():
     guessed = guessing_steps(3, row_seconds=1)
-    assert all(guessed[1:20]) and not any(guessed[21:535]) and all(guessed[545:560])
+    assert all(guessed[1:18]) and not any(guessed[18:537]) and all(guessed[537:554])
 
 
 def test_guesses_that_the_clock_shows_to_pay_pause_only_for_the_trial():
@@ -93,19 +93,44 @@ def test_one_stream_is_never_put_on_trial():
     assert all(guessing_steps(1, row_seconds=1)[1:])
 
 
-def test_a_verdict_holds_for_its_own_load_and_a_prompt_voids_a_trial():
-    trials = DraftTrials(clock := Clock())
+class LosingLoad:
+    """Steps that guess take twice as long, and gain nothing."""
 
-    def run(streams, steps):
-        for _ in range(streams * steps):
-            clock.now += 2 if trials.may_guess else 1
-            trials.note(streams, True, trials.may_guess, 1)
-        return trials.may_guess
+    def __init__(self):
+        self.clock = Clock()
+        self.trials = DraftTrials(self.clock)
 
-    assert [run(4, 40), run(2, 5), run(4, 1)] == [False, True, False]
-    assert not run(2, 22)
-    trials.note(2, False, False, 0)
-    assert trials.may_guess
+    def run(self, streams, steps, wanted=True, verifies=True):
+        for _ in range(steps):
+            guesses = wanted and self.trials.may_guess
+            self.clock.now += 2 if guesses else 1
+            for _ in range(streams):
+                self.trials.note(streams, 1, guesses, guesses and verifies)
+        return self.trials.may_guess
+
+
+def test_a_verdict_holds_for_its_own_load():
+    load = LosingLoad()
+    assert [load.run(4, 40), load.run(2, 5), load.run(4, 1)] == [False, True, False]
+
+
+def test_plain_steps_cannot_win_a_trial_for_guesses():
+    load = LosingLoad()
+    assert load.run(4, 1) and load.run(4, 100, wanted=False)
+    assert not load.run(4, 30)
+
+
+def test_a_draft_that_is_catching_up_is_not_yet_on_trial():
+    assert LosingLoad().run(4, 100, verifies=False)
+
+
+def test_a_load_that_never_settles_gets_its_verdict_and_prompts_are_not_timed():
+    load = LosingLoad()
+    for _ in range(15):
+        load.run(3, 3), load.run(4, 3)
+        load.clock.now += 0 if load.trials.may_guess else 100
+        load.trials.interrupt(4)
+    assert not load.run(4, 10) and not load.run(3, 10)
 
 
 def test_a_model_that_is_never_right_is_only_tried_now_and_then():

@@ -98,8 +98,10 @@ class DraftPolicy:
     def learn(self, work: "Work", update: "Update", running: int) -> None:
         """From every guess, sent or not. It takes the next guesses out of the update."""
         record, span = work.sequence.drafts, work.span
-        is_decoding = bool(update.tokens) and len(span.tokens) == 1 + len(work.drafts)
-        self._trials.note(running, is_decoding, span.guesses > 0, len(update.tokens))
+        if update.tokens and len(span.tokens) == 1 + len(work.drafts):
+            self._trials.note(running, len(update.tokens), span.guesses > 0, bool(work.drafts))
+        else:
+            self._trials.interrupt(running)
         record.lag = 0 if span.guesses else record.lag + len(span.tokens)
         if update.tokens:
             pairs = zip(record.guesses, update.tokens, strict=False)
