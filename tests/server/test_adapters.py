@@ -126,7 +126,7 @@ def test_a_script_gives_each_prompt_its_own_adapter(adapted, tiny, folders):
 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_experts_and_heads_need_their_slots_asked_for_only_where_those_are_fixed(
-    family, tmp_path, backend
+    family, tmp_path, backend, caplog
 ):
     base, ids = family("deepseek-v3")[0], token_ids(9)
     heads = make_adapter(base, tmp_path / "heads", target_modules=["kv_b_proj"])
@@ -145,6 +145,8 @@ def test_experts_and_heads_need_their_slots_asked_for_only_where_those_are_fixed
             with pytest.raises(ValueError, match="start with --lora-target-modules experts kv_b"):
                 scores(llm, "both")
             assert scores(llm, "heads") == pytest.approx(heads(ids), abs=2e-3)
-        settings["lora_target_modules"] = ["q_proj", "experts"]
+        settings["lora_target_modules"] = ["o_proj", "experts", "expert"]
     with LLM(base, **settings) as llm:
         assert scores(llm, "both") == pytest.approx(both(ids), abs=2e-3)
+    unmatched = [record.args for record in caplog.records if "is no module" in record.message]
+    assert unmatched == [("expert",)] * (backend == "torch")

@@ -1,5 +1,6 @@
 """The adapters that requests may name."""
 
+import logging
 import os
 import threading
 from collections.abc import Collection, Mapping
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from stanchion.checkpoint import hub
 from stanchion.checkpoint.adapters import CONFIG, WEIGHTS, read_adapter
+from stanchion.checkpoint.names import module_names
 from stanchion.ops import Model
 from stanchion.types import checks
 from stanchion.types.adapters import Adapter, LoRARequest, costly_targets
@@ -18,6 +20,8 @@ from stanchion.types.errors import (
     noting,
     refuse_all,
 )
+
+log = logging.getLogger(__name__)
 
 USUAL_RANK = 16  # vLLM's default limit
 MAX_NAME_CHARS = 256
@@ -45,6 +49,8 @@ class Adapters:
         self.max_rank = config.max_lora_rank or max([USUAL_RANK, *ranks])
         self.targets = costly_targets([*config.lora_target_modules, *(m.name for m in modules)])
         self.has_fixed_slots = False  # as the back end will say
+        for target in _unmatched(config.lora_target_modules, model):
+            log.warning("--lora-target-modules has %a, which is no module of this model", target)
 
     def load(self, name: str, path: str, replace: bool, taken: Collection[str] = ()) -> Adapter:
         """May download it. `taken` are the base model's names. Raises InvalidRequestError."""
@@ -93,3 +99,8 @@ class Adapters:
         except (StartupError, OSError) as error:  # such as a full TMPDIR
             raise StartupError(f"cannot load the adapter {name!a}: {error}") from None
         return NamedAdapter(path, adapter)
+
+
+def _unmatched(targets: Collection[str], model: Model) -> list[str]:
+    names = [f".{name}." for name in module_names(model)] if targets else []
+    return [target for target in targets if not any(f".{target}." in name for name in names)]
