@@ -25,19 +25,24 @@ def start(speculation, streams=1, prompt=10, max_tokens=2000, **settings):
     return scheduler
 
 
+def commit(scheduler, endings, works, sampled=lambda position: 5):
+    """A draft model always guesses 5."""
+    step = make_step(works)
+    drawn = [
+        Drawn(sampled(draw.position), 0.0, 1, [], [], b"", [5] * work.span.guesses)
+        for work in works
+        for draw in work.draws
+    ]
+    results = iter(endings.note(step.spans, step.draws, drawn))
+    for work in works:
+        scheduler.commit(work, [next(results) for _ in work.draws])
+
+
 def spans(scheduler, steps, sampled=lambda position: 5):
-    """The first stream's. A draft model always guesses 5."""
+    """The first stream's."""
     endings = Endings(scheduler.config.cache.groups)
     for _ in range(steps):
-        step = make_step(works := scheduler.schedule())
-        drawn = [
-            Drawn(sampled(draw.position), 0.0, 1, [], [], b"", [5] * work.span.guesses)
-            for work in works
-            for draw in work.draws
-        ]
-        results = iter(endings.note(step.spans, step.draws, drawn))
-        for work in works:
-            scheduler.commit(work, [next(results) for _ in work.draws])
+        commit(scheduler, endings, works := scheduler.schedule(), sampled)
         yield works[0].span
 
 
@@ -124,13 +129,42 @@ def test_a_draft_that_is_catching_up_is_not_yet_on_trial():
     assert LosingLoad().run(4, 100, verifies=False)
 
 
-def test_a_load_that_never_settles_gets_its_verdict_and_prompts_are_not_timed():
+def test_a_load_that_never_settles_gets_its_verdict():
     load = LosingLoad()
     for _ in range(15):
         load.run(3, 3), load.run(4, 3)
-        load.clock.now += 0 if load.trials.may_guess else 100
-        load.trials.interrupt(4)
     assert not load.run(4, 10) and not load.run(3, 10)
+
+
+def test_a_stall_does_not_win_a_trial_for_guesses():
+    load = LosingLoad()
+    while load.run(4, 1):
+        pass
+    load.run(4, 2)
+    load.clock.now += 100
+    assert not load.run(4, 20)
+
+
+@pytest.mark.parametrize("prompt, every", [(2045, 1000), (2100, 1000), (500, 9), (500, 4)])
+def test_prompts_and_catching_up_do_not_lose_a_trial_for_guesses(prompt, every):
+    """Two streams stay, and a third is replaced now and then. Guesses pay fourfold."""
+    scheduler = start(MODEL, 2, max_tokens=4000, step_tokens=512, wall_clock=(clock := Clock()))
+    endings, drafted, third, guessed = Endings(scheduler.config.cache.groups), {}, None, []
+    for index in range(200):
+        if index % every == 3:
+            if third:
+                scheduler.end(third)
+            third = scheduler.add(Request([9 + index, *[5] * prompt], GREEDY, 1500))
+        works = scheduler.schedule()
+        rows = sum(len(work.span.tokens) for work in works)
+        for work in (work for work in works if work.span.guesses):
+            rows += work.span.start - drafted.get(work.sequence, 0)
+            drafted[work.sequence] = work.span.end
+        clock.now += 1 + 0.01 * rows
+        commit(scheduler, endings, works)
+        if all(len(work.span.tokens) <= 5 for work in works):
+            guessed.append(works[0].span.guesses > 0)
+    assert 6 <= guessed.count(False) < 16 and all(guessed[-50:])  # the pauses are the trials'
 
 
 def test_a_model_that_is_never_right_is_only_tried_now_and_then():

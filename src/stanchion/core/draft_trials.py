@@ -4,13 +4,15 @@ The policy's costs are estimates, and a core's memory bandwidth varies tenfold b
 One stream is bound by memory on all of them, but a few may already be bound by arithmetic.
 """
 
+import statistics
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 GUESSING_LAPS, PLAIN_LAPS = 16, 6
 VERDICT_LAPS = 512  # of the same load, before it is tried again
 TOLERANCE = 1.05
+STALL = 2  # times the median lap
 
 
 @dataclass(slots=True)
@@ -18,54 +20,41 @@ class Lap:
     """One span of each stream."""
 
     began: float
+    seconds: float = 0.0
     spans: int = 0
     tokens: int = 0
     has_guessed: bool = False
     has_verified: bool = False
 
 
-@dataclass(slots=True)
-class Tally:
-    laps_left: int
-    seconds: float = 0.0
-    tokens: int = 0
-
-    def add(self, seconds: float, tokens: int) -> None:
-        self.laps_left -= 1
-        self.seconds += seconds
-        self.tokens += tokens
-
-    @property
-    def pace(self) -> float:
-        return self.seconds / self.tokens
+def pace(laps: list[Lap]) -> float:
+    """In seconds a token. A lap can stall, or end in a step whose prompt is not yet committed."""
+    longest = STALL * statistics.median(lap.seconds for lap in laps)
+    usual = [lap for lap in laps if lap.seconds <= longest]
+    return sum(lap.seconds for lap in usual) / sum(lap.tokens for lap in usual)
 
 
-@dataclass(slots=True)
 class Trial:
-    guessing: Tally = field(default_factory=lambda: Tally(GUESSING_LAPS))
-    plain: Tally = field(default_factory=lambda: Tally(PLAIN_LAPS))
-    laps_left: int = VERDICT_LAPS
+    def __init__(self) -> None:
+        self._guessing, self._plain = list[Lap](), list[Lap]()
+        self.may_guess, self.laps_left = True, VERDICT_LAPS
 
-    @property
-    def may_guess(self) -> bool:
-        if self.guessing.laps_left:
-            return True
-        return not self.plain.laps_left and self.guessing.pace <= TOLERANCE * self.plain.pace
-
-    def add(self, done: Lap, seconds: float) -> None:
-        """While a draft catches up, or its last guesses are verified, a lap is of neither kind."""
-        if self.guessing.laps_left:
-            if done.has_guessed and done.has_verified:
-                self.guessing.add(seconds, done.tokens)
-        elif self.plain.laps_left:
-            if not done.has_guessed and not done.has_verified:
-                self.plain.add(seconds, done.tokens)
+    def add(self, lap: Lap) -> None:
+        if len(self._guessing) < GUESSING_LAPS:
+            if lap.has_guessed:
+                self._guessing.append(lap)
+                self.may_guess = len(self._guessing) < GUESSING_LAPS
+        elif len(self._plain) < PLAIN_LAPS:
+            if not lap.has_verified:
+                self._plain.append(lap)
+            if len(self._plain) == PLAIN_LAPS:
+                self.may_guess = pace(self._guessing) <= TOLERANCE * pace(self._plain)
         else:
             self.laps_left -= 1
 
 
 class DraftTrials:
-    """A load is a count of running streams. A prompt or a change of load voids only a lap."""
+    """A load is a count of running streams. An interruption voids only a lap."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -81,7 +70,8 @@ class DraftTrials:
 
     def note(self, streams: int, tokens: int, has_guessed: bool, has_verified: bool) -> None:
         """For each stream's span that is committed."""
-        if streams != self._streams or streams < 2:
+        is_catching_up = has_guessed and not has_verified
+        if streams != self._streams or streams < 2 or is_catching_up:
             self.interrupt(streams)
             return
         current = self._lap
@@ -91,6 +81,7 @@ class DraftTrials:
         current.has_verified |= has_verified
         if current.spans == streams:
             self._lap, trial = Lap(self._clock()), self._trials[streams]
-            trial.add(current, self._lap.began - current.began)
+            current.seconds = self._lap.began - current.began
+            trial.add(current)
             if not trial.laps_left:
                 del self._trials[streams]
