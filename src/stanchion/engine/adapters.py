@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stanchion.checkpoint import hub
 from stanchion.checkpoint.adapters import CONFIG, WEIGHTS, read_adapter
-from stanchion.checkpoint.names import module_names
+from stanchion.checkpoint.names import HEAD, module_names
 from stanchion.ops import Model
 from stanchion.types import checks
 from stanchion.types.adapters import Adapter, LoRARequest, costly_targets
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 USUAL_RANK = 16  # vLLM's default limit
 MAX_NAME_CHARS = 256
+OTHER_NAMES = {HEAD, "qkv_proj", "gate_up_proj"}  # of modules that are tied, or that vLLM fuses
 
 
 class NamedAdapter(NamedTuple):
@@ -102,5 +103,5 @@ class Adapters:
 
 
 def _unmatched(targets: Collection[str], model: Model) -> list[str]:
-    names = [f".{name}." for name in module_names(model)] if targets else []
-    return [target for target in targets if not any(f".{target}." in name for name in names)]
+    words = {word for name in module_names(model) for word in name.split(".")} | OTHER_NAMES
+    return [target for target in targets if target.rpartition(".")[2] not in words]
