@@ -146,7 +146,7 @@ struct Entry {
 
 void fetch_row(const Cache& cache, const Span& span, int row) {
   Entry entry(cache, span, row);
-  // Neighbouring slots share their keys' lines, so the row before has usually brought them.
+  // A span's later keys share the lines of those before, and its values are written in order.
   if (row != span.first_row && entry.slot % kKeysPerLine) return;
   for (; entry.head < cache.kv_heads; entry.head++) entry.fetch();
 }

@@ -35,7 +35,7 @@ STANCHION_INLINE Vec read_scales(const uint8_t* panel, int side) { return load_a
 
 // Signed bytes, by code.
 constexpr ByteTable kPowers = {1, 2, 4, 8, 16, 32, 64, 0, 0xff, 0xfe, 0xfc, 0xf8, 0xf0, 0xe0, 0xc0, 0};
-// Two such levels sum within 16 bits. It holds for every stored type, so that squeezing changes no bit.
+// Two levels sum within 16 bits. Every stored type has this limit, so that squeezing changes no bit.
 constexpr float kLargestWeight = 255 * 64;
 
 using Sides = std::array<Words, 2>;

@@ -97,7 +97,9 @@ class Feed {
   // To the next tile, which reads the copy if this one made it.
   void pass_on(Panels& panels) const {
     panels.ahead += stride_ * blocks_;
-    if (uint8_t* copy = std::exchange(panels.copy, nullptr)) panels.ahead += std::exchange(panels.starts[0], copy) - copy;
+    if (!panels.copy) return;
+    panels.ahead += panels.starts[0] - panels.copy;
+    panels.starts[0] = std::exchange(panels.copy, nullptr);
   }
 
  private:
@@ -124,7 +126,7 @@ void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
   const int first_panel = plan.stripes.first(stripe), end_panel = plan.stripes.first(stripe + 1);
   const int first_tile = band * plan.band_tiles, end_tile = first_tile + plan.band_tiles;
   const int first_row = plan.tiles.first(first_tile), rows = plan.tiles.first(end_tile) - first_row;
-  const size_t sum_floats = size_t(end_panel - first_panel) * rows * kPanelWidth;  // which wait from slab to slab
+  const size_t sum_floats = size_t(end_panel - first_panel) * rows * kPanelWidth;  // each panel's, until its last slab
   const size_t copy_floats = plan.expands ? int16_panel_bytes(plan.slab_width, false) / sizeof(float) : 0;
   float* floats = own.floats(sum_floats + copy_floats);
   for (Slab slab = plan.slab(0); slab.begin < slab.end; slab = plan.slab(slab.end)) {

@@ -23,14 +23,14 @@ struct Plan {
   static constexpr int kWidestSlab = 4096;
   // With more, a band's first tile expands each squeezed panel for the others.
   static constexpr int kMostSqueezedRows = kRegisters == 32 ? 36 : 6;
-  // That tile gives up so many rows, to free registers.
+  // The product's first tile is shorter for it, to free registers. With several bands, that matters little.
   static constexpr int kRowsForExpanding = 2;
   static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
 
   // Threads come here for each panel, so what takes a division is worked out once.
   struct Cut {
     int parts = 0;
-    int lack = 0;       // of the first part, beside the others
+    int lack = 0;       // by which the first part is shorter
     uint64_t step = 0;  // in units of 2^-32
 
     Cut() = default;

@@ -21,7 +21,7 @@
 
 namespace STANCHION_ISA {
 
-#if defined(STANCHION_AVX512)
+#if defined(STANCHION_AVX512) || defined(STANCHION_WIDE)  // the second has its shapes on any CPU, for checks
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(STANCHION_AVX2)
 constexpr int kLanes = 8, kRegisters = 16;
@@ -104,7 +104,9 @@ STANCHION_INLINE Vec fma(Vec a, Vec b, Vec c) {
 
 STANCHION_INLINE bool any_greater(Vec a, Vec b) {
   const Ints greater = a > b;
-  return greater[0] | greater[1] | greater[2] | greater[3];
+  int any = 0;
+  for (int i = 0; i < kLanes; i++) any |= greater[i];
+  return any;
 }
 
 STANCHION_INLINE Words widen(Halves h) { return __builtin_convertvector(h, Words); }
@@ -249,9 +251,10 @@ STANCHION_INLINE Words look_up(ByteTable table, Words indexes) {
 #elif defined(STANCHION_NEON)
   return Words(vqtbl1q_u8(table, uint8x16_t(indexes)));
 #else
-  ByteTable bytes = ByteTable(indexes);
-  for (int i = 0; i < 16; i++) bytes[i] = table[bytes[i]];
-  return Words(bytes);
+  uint8_t bytes[sizeof indexes];
+  store_as(bytes, indexes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load_as<Words>(bytes);
 #endif
 }
 

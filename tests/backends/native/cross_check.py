@@ -3,7 +3,8 @@
     python -m tests.backends.native.cross_check [BUILD ...]
 
 The x86-64 builds run under AddressSanitizer and UndefinedBehaviorSanitizer. The aarch64 builds
-need Debian's g++-aarch64-linux-gnu and qemu-user.
+need Debian's g++-aarch64-linux-gnu and qemu-user. `wide` is the portable code in the shapes of the
+AVX-512 build, for a CPU that cannot run that.
 """
 
 import subprocess
@@ -22,6 +23,7 @@ BUILDS = {
     "portable": ("portable", SANITISED, ""),
     "avx2": ("avx2", f"{SANITISED} -mavx2 -mfma -mf16c", ""),
     "avx512": ("avx512", f"{SANITISED} {AVX512} -mfma -mf16c", ""),
+    "wide": ("wide", f"{SANITISED} -Wno-psabi", ""),
     "portable-aarch64": ("portable", ARM, EMULATOR),
     "neon": ("neon", f"{ARM} -march=armv8.2-a+dotprod", EMULATOR),
 }
