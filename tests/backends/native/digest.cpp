@@ -72,6 +72,26 @@ struct RandomMatrix {
   }
 };
 
+struct RandomAdapter {
+  Adapter adapter;
+  std::vector<float> a, b[2];
+
+  explicit RandomAdapter(const Matrix& matrix) {
+    const int ranks = Adapter::kAbreast * between(1, 5), vectors = ceil_div(matrix.outputs, kLanes);
+    a = floats(ranks * round_up(matrix.inputs, kLogicalLanes));
+    adapter = {CacheType::float32, ranks, a.data()};
+    for (int half = 0; half <= matrix.gated; half++) {
+      const auto values = floats(matrix.outputs * ranks);
+      b[half].resize(vectors * ranks * kLanes);
+      for (int i = 0; i < matrix.outputs * ranks; i++) {
+        const int output = i / ranks, rank = i % ranks;
+        b[half][(output / kLanes * ranks + rank) * kLanes + output % kLanes] = values[i];
+      }
+      adapter.pieces.push_back({half, 0, vectors, 0, ranks, b[half].data()});
+    }
+  }
+};
+
 // A tall one has enough rows for every build to expand its squeezed panels.
 void check_linear(Pool& pool, Format format, bool is_tall) {
   const int rows = is_tall ? between(37, 50) : between(1, between(1, 30));
@@ -85,6 +105,8 @@ void check_linear(Pool& pool, Format format, bool is_tall) {
   std::iota(order.rbegin(), order.rend(), 0);
   weights.matrix.bias = weights.matrix.factors = bias.data();
   weights.matrix.order = order.data();
+  const RandomAdapter first(weights.matrix), second(weights.matrix);
+  *weights.matrix.adapters = {first.adapter, second.adapter};
   Program program(pool, rows);
   program.embed(weights.matrix, 0, outputs, {}, x.data());
   program.norm(x.data(), 1, {inputs, 1e-5f, scale.data(), shift.data(), bool(between(0, 1)), 2 - inputs % 2},
@@ -94,6 +116,8 @@ void check_linear(Pool& pool, Format format, bool is_tall) {
   program.linear(x.data(), weights.matrix, any_activation(), residual.data(), out.data());
   Batch batch{rows, {}, std::vector<int>(rows)};
   for (int& token : batch.tokens) token = between(0, outputs - 1);
+  batch.slots.resize(rows * between(0, 1));
+  for (int& slot : batch.slots) slot = between(-1, 1);
   program.run(batch);
   report("linear", out);
 }
