@@ -145,7 +145,7 @@ def test_experts_and_heads_need_their_slots_asked_for_only_where_those_are_fixed
             with pytest.raises(ValueError, match="start with --lora-target-modules experts kv_b"):
                 scores(llm, "both")
             assert scores(llm, "heads") == pytest.approx(heads(ids), abs=2e-3)
-        settings["lora_target_modules"] = ["qkv_proj", "mlp.experts.down_proj", "expert"]
+        settings["lora_target_modules"] = ["qkv_proj", "self_attn.o_proj", "experts", "expert"]
     with LLM(base, **settings) as llm:
         assert scores(llm, "both") == pytest.approx(both(ids), abs=2e-3)
     unmatched = [record.args for record in caplog.records if "is no module" in record.message]
