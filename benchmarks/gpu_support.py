@@ -110,8 +110,7 @@ class Engine:
             if not in_flight:
                 return tuple(zip(*results.values(), strict=True))
             works, drawn = in_flight.popleft()
-            for work in works:
-                scheduler.commit(work, [next(drawn) for _ in work.draws])
+            scheduler.commit(works, drawn)
             for update in scheduler.take_updates():
                 if update.error:
                     raise update.error

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -180,8 +181,7 @@ def queue() -> str:
         for _ in range(waiting + 2000):  # long enough to fill the prefix cache too
             refill()
             began = time.perf_counter()
-            for work in scheduler.schedule():
-                scheduler.commit(work, [token] * len(work.draws))
+            scheduler.commit(scheduler.schedule(), repeat(token))
             scheduler.take_updates()
             seconds.append(time.perf_counter() - began)
         micros.append(statistics.median(seconds[-2000:]) * 1e6)

@@ -33,9 +33,7 @@ def commit(scheduler, endings, works, sampled=lambda position: 5):
         for work in works
         for draw in work.draws
     ]
-    results = iter(endings.note(step.spans, step.draws, drawn))
-    for work in works:
-        scheduler.commit(work, [next(results) for _ in work.draws])
+    scheduler.commit(works, endings.note(step.spans, step.draws, drawn))
 
 
 def spans(scheduler, steps, sampled=lambda position: 5):
@@ -110,7 +108,8 @@ class LosingLoad:
             guesses = wanted and self.trials.may_guess
             self.clock.now += 2 if guesses else 1
             for _ in range(streams):
-                self.trials.note(streams, 1, guesses, guesses and verifies)
+                self.trials.note(1, guesses, guesses and verifies)
+            self.trials.end_step(streams)
         return self.trials.may_guess
 
 
@@ -143,6 +142,32 @@ def test_a_stall_does_not_win_a_trial_for_guesses():
     load.run(4, 2)
     load.clock.now += 100
     assert not load.run(4, 20)
+
+
+def test_a_step_with_a_prompt_is_not_timed_wherever_the_prompt_lies_in_it():
+    """Guesses halve a token's time, but most steps that guess end with a slow prompt."""
+    trials = DraftTrials(clock := Clock())
+    for step in range(100):
+        guesses, has_prompt = trials.may_guess, trials.may_guess and step % 3
+        clock.now += 10 if has_prompt else 1
+        for _ in range(2):
+            trials.note(1 + guesses, guesses, guesses)
+        if has_prompt:
+            trials.void_lap()
+        trials.end_step(2)
+    assert trials.may_guess
+
+
+def test_a_lap_has_all_the_steps_that_a_pipeline_shares_its_streams_among():
+    """They come back in bursts, so single steps would look like stalls."""
+    trials = DraftTrials(clock := Clock())
+    for _ in range(40):
+        guesses = trials.may_guess
+        for seconds in 2 if guesses else 1, 0.01, 0.01:
+            clock.now += seconds
+            trials.note(1, guesses, guesses)
+            trials.end_step(3)
+    assert not trials.may_guess
 
 
 @pytest.mark.parametrize("prompt, every", [(2045, 1000), (2100, 1000), (500, 9), (500, 4)])

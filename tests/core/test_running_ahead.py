@@ -18,7 +18,7 @@ def ints(*tokens):
 
 
 def commit(scheduler, work, token=7):
-    scheduler.commit(work, [Drawn(token, 0.0, 1, [], [])])
+    scheduler.commit([work], [Drawn(token, 0.0, 1, [], [])])
 
 
 def test_each_step_is_scheduled_before_the_last_returns_and_none_past_the_limit():

@@ -1,3 +1,5 @@
+from itertools import repeat
+
 from stanchion.core.config import SchedulerConfig
 from stanchion.core.scheduler import Scheduler
 from stanchion.types.cache import CacheGroup, CacheShape
@@ -20,8 +22,7 @@ def add(scheduler, prompt, max_tokens=1, owner=None, **fields):
 def step(scheduler, token=7):
     """Runs a step that samples `token` everywhere. Returns each span's start and length."""
     works = scheduler.schedule()
-    for work in works:
-        scheduler.commit(work, [Drawn(token, 0.0, 1, [], [])] * len(work.draws))
+    scheduler.commit(works, repeat(Drawn(token, 0.0, 1, [], [])))
     return [(work.span.start, len(work.span.tokens)) for work in works]
 
 

@@ -1,4 +1,5 @@
 from array import array
+from itertools import repeat
 
 from stanchion.core.work import make_step
 from stanchion.types.adapters import Adapter
@@ -22,8 +23,7 @@ def encodings(scheduler):
     counts = []
     while works := scheduler.schedule():
         counts.append(sum(map(bool, make_step(works).moves.pictures.values())))
-        for work in works:
-            scheduler.commit(work, [Drawn(7, 0.0, 1, [], [])] * len(work.draws))
+        scheduler.commit(works, repeat(Drawn(7, 0.0, 1, [], [])))
     return counts
 
 

@@ -82,9 +82,7 @@ class Offline:
         while works := self._schedule():
             self.most_waiting = max(self.most_waiting, len(self.scheduler.waiting))
             step = make_step(works)
-            drawn = iter(self.runner.execute(step))
-            for work in works:
-                self.scheduler.commit(work, [next(drawn) for _ in work.draws])
+            self.scheduler.commit(works, self.runner.execute(step))
             for update in self.scheduler.take_updates():
                 assert update.error is None, update.error
                 results[update.sequence] += update.prompt_scores + update.tokens

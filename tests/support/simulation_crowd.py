@@ -3,6 +3,7 @@
 import random
 from collections import Counter, deque
 from dataclasses import dataclass
+from itertools import repeat
 
 from stanchion.core.config import SchedulerConfig
 from stanchion.core.scheduler import Scheduler
@@ -96,9 +97,10 @@ class Crowd:
                 assert sum(len(work.span.tokens) for work in works) <= self.config.step_tokens
                 self.in_flight.append(works)
                 began = self.config.clock()
-            for work in self.in_flight.popleft() if self.in_flight else ():
+            works = self.in_flight.popleft() if self.in_flight else []
+            for work in works:
                 self.rows[work.sequence.flow.owner] += len(work.span.tokens)
-                self.scheduler.commit(work, [TOKEN] * len(work.draws))
+            self.scheduler.commit(works, repeat(TOKEN))
             self.scheduler.take_updates()
 
     def a_short_request_passes_a_greedy_one(self):

@@ -33,7 +33,7 @@ def test_a_streams_message_grows_with_neither_its_context_nor_its_sampler():
         scheduler.add(Request([1] * context, BIASED, 9))
         while works := scheduler.schedule():
             yield link.carry(make_step(works))
-            scheduler.commit(works[0], [Drawn(7, 0.0, 1, [], [])])
+            scheduler.commit(works, [Drawn(7, 0.0, 1, [], [])])
 
     (_, *short), (first, *long) = sizes(1200), sizes(7200)
     assert short == long and len(long) == 8 and max(long) < 100 < first // 100

@@ -17,7 +17,7 @@ STALL = 2  # times the median lap
 
 @dataclass(slots=True)
 class Lap:
-    """One span of each stream."""
+    """Whole steps, with a span of each stream. A pipeline shares those out among several steps."""
 
     began: float
     seconds: float = 0.0
@@ -25,10 +25,11 @@ class Lap:
     tokens: int = 0
     has_guessed: bool = False
     has_verified: bool = False
+    is_void: bool = False  # it has other work too
 
 
 def pace(laps: list[Lap]) -> float:
-    """In seconds a token. A lap can stall, or end in a step whose prompt is not yet committed."""
+    """In seconds a token. A lap in which the machine stalled is left out."""
     longest = STALL * statistics.median(lap.seconds for lap in laps)
     usual = [lap for lap in laps if lap.seconds <= longest]
     return sum(lap.seconds for lap in usual) / sum(lap.tokens for lap in usual)
@@ -54,7 +55,7 @@ class Trial:
 
 
 class DraftTrials:
-    """A load is a count of running streams. An interruption voids only a lap."""
+    """A load is a count of running streams. Each has its own trial."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -65,23 +66,26 @@ class DraftTrials:
     def may_guess(self) -> bool:
         return self._trials[self._streams].may_guess
 
-    def interrupt(self, streams: int) -> None:
-        self._streams, self._lap = streams, Lap(self._clock())
+    def void_lap(self) -> None:
+        self._lap.is_void = True
 
-    def note(self, streams: int, tokens: int, has_guessed: bool, has_verified: bool) -> None:
+    def note(self, tokens: int, has_guessed: bool, has_verified: bool) -> None:
         """For each stream's span that is committed."""
-        is_catching_up = has_guessed and not has_verified
-        if streams != self._streams or streams < 2 or is_catching_up:
-            self.interrupt(streams)
+        lap = self._lap
+        lap.spans += 1
+        lap.tokens += tokens
+        lap.has_guessed |= has_guessed
+        lap.has_verified |= has_verified
+        lap.is_void |= has_guessed and not has_verified  # its draft may have had to catch up
+
+    def end_step(self, streams: int) -> None:
+        lap = self._lap
+        counts = streams == self._streams and streams > 1 and not lap.is_void
+        if counts and lap.spans < streams:
             return
-        current = self._lap
-        current.spans += 1
-        current.tokens += tokens
-        current.has_guessed |= has_guessed
-        current.has_verified |= has_verified
-        if current.spans == streams:
-            self._lap, trial = Lap(self._clock()), self._trials[streams]
-            current.seconds = self._lap.began - current.began
-            trial.add(current)
+        self._streams, self._lap = streams, Lap(self._clock())
+        if counts:
+            lap.seconds = self._lap.began - lap.began
+            (trial := self._trials[streams]).add(lap)
             if not trial.laps_left:
                 del self._trials[streams]

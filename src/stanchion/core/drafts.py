@@ -95,13 +95,16 @@ class DraftPolicy:
         record.asked = guesses
         return count, guesses
 
-    def learn(self, work: "Work", update: "Update", running: int) -> None:
+    def end_step(self, running: int) -> None:
+        self._trials.end_step(running)
+
+    def learn(self, work: "Work", update: "Update") -> None:
         """From every guess, sent or not. It takes the next guesses out of the update."""
         record, span = work.sequence.drafts, work.span
         if update.tokens and len(span.tokens) == 1 + len(work.drafts):
-            self._trials.note(running, len(update.tokens), span.guesses > 0, bool(work.drafts))
+            self._trials.note(len(update.tokens), span.guesses > 0, bool(work.drafts))
         else:
-            self._trials.interrupt(running)
+            self._trials.void_lap()
         record.lag = 0 if span.guesses else record.lag + len(span.tokens)
         if update.tokens:
             pairs = zip(record.guesses, update.tokens, strict=False)

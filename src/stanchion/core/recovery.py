@@ -156,10 +156,7 @@ class Recovery:
             return
         self._knock_on_failures = None
         self._scheduler.stats.steps += 1
-        end = 0
-        for work in works:
-            first, end = end, end + len(work.draws)
-            self._scheduler.commit(work, results[first:end])
+        self._scheduler.commit(works, results)
 
     def _check_canary(self, canary: Drawn) -> None:
         """The canary came back. If the worker is sound, whoever kept failing on it is at fault."""

@@ -5,6 +5,7 @@ A step can therefore be split, repeated or lost.
 """
 
 from collections.abc import Container, Iterable
+from itertools import islice
 
 from stanchion.core.adapters import AdapterSlots
 from stanchion.core.cache import CacheManager
@@ -178,8 +179,18 @@ class Scheduler:
         pictures = self.pictures.moves(sequence, sequence.scheduled + count)
         return Moves(adapters=adapters, pictures=pictures) if adapters or pictures else NO_MOVES
 
-    def commit(self, work: Work, results: list[Drawn]) -> None:
-        """Take in executed work. A sequence's work comes back in the order it was scheduled."""
+    def commit(self, works: list[Work], results: Iterable[Drawn]) -> None:
+        """Take in an executed step, with a result for each of its draws.
+
+        A sequence's work comes back in the order it was scheduled.
+        """
+        results = iter(results)
+        for work in works:
+            self._commit(work, list(islice(results, len(work.draws))))
+        if self.config.speculation:
+            self._drafts.end_step(len(self.running))
+
+    def _commit(self, work: Work, results: list[Drawn]) -> None:
         sequence, span = work.sequence, work.span
         ahead = sequence.ahead if span.next_token == SAMPLE else None
         if ahead:
@@ -201,7 +212,7 @@ class Scheduler:
         self.stats.computed_tokens += rows
         if self.config.speculation:
             self.stats.count_drafts(work.drafts, [drawn.token for drawn in update.tokens])
-            self._drafts.learn(work, update, len(self.running))
+            self._drafts.learn(work, update)
         self._updates.append(update)
         if update.error:
             return self._end_in_error(sequence, update.error)

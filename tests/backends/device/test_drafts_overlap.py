@@ -53,9 +53,8 @@ def run_ahead(engine, requests):
             return list(replies.values()), drafts
         works, relative, results = in_flight.popleft()
         drafts += sum(len(work.drafts) for work in relative)
-        for work in works:
-            scheduler.commit(work, [results.popleft() for _ in work.draws])
-        assert not results
+        assert len(results) == sum(len(work.draws) for work in works)
+        scheduler.commit(works, results)
         for update in scheduler.take_updates():
             replies[update.sequence] += update.tokens
 

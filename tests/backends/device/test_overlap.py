@@ -130,8 +130,7 @@ def test_a_draft_model_follows_the_rows_that_ran_ahead_while_it_did_not_pay(tiny
         while len(in_flight) < 2 and (works := engine.scheduler.schedule()):
             in_flight.append((works, engine.runner.queue(make_step(works))))
         works, drawn = in_flight.popleft()
-        for work in works:
-            engine.scheduler.commit(work, [next(drawn) for _ in work.draws])
+        engine.scheduler.commit(works, drawn)
     (wanted,) = OnTensors(tiny, "torch").run([long])
     assert sequence.tokens[len(PROMPT) :].tolist() == [row.token for row in wanted]
     assert engine.stats.rows_run_ahead >= 30
