@@ -1,7 +1,10 @@
+import random
+from itertools import pairwise
+
 import pytest
 
 from stanchion.core.config import DraftCosts, SchedulerConfig
-from stanchion.core.draft_trials import DraftTrials
+from stanchion.core.draft_timer import DraftTimer
 from stanchion.core.scheduler import Scheduler
 from stanchion.core.work import make_step
 from stanchion.types.cache import CacheGroup, CacheShape
@@ -25,11 +28,13 @@ def start(speculation, streams=1, prompt=10, max_tokens=2000, **settings):
     return scheduler
 
 
-def commit(scheduler, endings, works, sampled=lambda position: 5):
+def commit(
+    scheduler, endings, works, sampled=lambda position: 5, guessed=lambda span: span.guesses
+):
     """A draft model always guesses 5."""
     step = make_step(works)
     drawn = [
-        Drawn(sampled(draw.position), 0.0, 1, [], [], b"", [5] * work.span.guesses)
+        Drawn(sampled(draw.position), 0.0, 1, [], [], b"", [5] * guessed(work.span))
         for work in works
         for draw in work.draws
     ]
@@ -101,16 +106,16 @@ class LosingLoad:
 
     def __init__(self):
         self.clock = Clock()
-        self.trials = DraftTrials(self.clock)
+        self.timer = DraftTimer(self.clock)
 
-    def run(self, streams, steps, wanted=True, verifies=True):
+    def run(self, streams, steps, wanted=True):
         for _ in range(steps):
-            guesses = wanted and self.trials.may_guess
+            guesses = wanted and self.timer.may_guess
             self.clock.now += 2 if guesses else 1
             for _ in range(streams):
-                self.trials.note(1, guesses, guesses and verifies)
-            self.trials.end_step(streams)
-        return self.trials.may_guess
+                self.timer.note(1, guesses, guesses)
+            self.timer.end_step(streams)
+        return self.timer.may_guess
 
 
 def test_a_verdict_holds_for_its_own_load():
@@ -125,7 +130,17 @@ def test_plain_steps_cannot_win_a_trial_for_guesses():
 
 
 def test_a_draft_that_is_catching_up_is_not_yet_on_trial():
-    assert LosingLoad().run(4, 100, verifies=False)
+    """It is asked, and returns no guesses for 100 slow steps. After those, guesses lose."""
+    scheduler = start(MODEL, 2, wall_clock=(clock := Clock()))
+    endings, asked = Endings(scheduler.config.cache.groups), []
+    for index in range(140):
+        works = scheduler.schedule()
+        asked.append(works[0].span.guesses > 0)
+        clock.now += 50 if asked[-1] else 1
+        commit(
+            scheduler, endings, works, guessed=lambda span, some=index >= 100: some * span.guesses
+        )
+    assert all(asked[1:116]) and not any(asked[120:])
 
 
 def test_a_load_that_never_settles_gets_its_verdict():
@@ -146,28 +161,28 @@ def test_a_stall_does_not_win_a_trial_for_guesses():
 
 def test_a_step_with_a_prompt_is_not_timed_wherever_the_prompt_lies_in_it():
     """Guesses halve a token's time, but most steps that guess end with a slow prompt."""
-    trials = DraftTrials(clock := Clock())
+    timer = DraftTimer(clock := Clock())
     for step in range(100):
-        guesses, has_prompt = trials.may_guess, trials.may_guess and step % 3
+        guesses, has_prompt = timer.may_guess, timer.may_guess and step % 3
         clock.now += 10 if has_prompt else 1
         for _ in range(2):
-            trials.note(1 + guesses, guesses, guesses)
+            timer.note(1 + guesses, guesses, guesses)
         if has_prompt:
-            trials.void_lap()
-        trials.end_step(2)
-    assert trials.may_guess
+            timer.void_lap()
+        timer.end_step(2)
+    assert timer.may_guess
 
 
 def test_a_lap_has_all_the_steps_that_a_pipeline_shares_its_streams_among():
     """They come back in bursts, so single steps would look like stalls."""
-    trials = DraftTrials(clock := Clock())
+    timer = DraftTimer(clock := Clock())
     for _ in range(40):
-        guesses = trials.may_guess
+        guesses = timer.may_guess
         for seconds in 2 if guesses else 1, 0.01, 0.01:
             clock.now += seconds
-            trials.note(1, guesses, guesses)
-            trials.end_step(3)
-    assert not trials.may_guess
+            timer.note(1, guesses, guesses)
+            timer.end_step(3)
+    assert not timer.may_guess
 
 
 @pytest.mark.parametrize("prompt, every", [(2045, 1000), (2100, 1000), (500, 9), (500, 4)])
@@ -190,6 +205,46 @@ def test_prompts_and_catching_up_do_not_lose_a_trial_for_guesses(prompt, every):
         if all(len(work.span.tokens) <= 5 for work in works):
             guessed.append(works[0].span.guesses > 0)
     assert 6 <= guessed.count(False) < 16 and all(guessed[-50:])  # the pauses are the trials'
+
+
+def least_chances(prices, depths=(1, 2, 3, 4), stall_at=None):
+    """The last of each 300 steps at one price. A step takes a second, and guesses are all right."""
+    scheduler = start(MODEL, max_tokens=4000, wall_clock=(clock := Clock()))
+    endings, rng = Endings(scheduler.config.cache.groups), random.Random(0)
+    for price in prices:
+        for index in range(300):
+            (work,) = works = scheduler.schedule()
+            depth = min(work.span.guesses, rng.choice(depths))
+            # Most of a guess's price is its draft's pass, and the rest its row in the next step.
+            clock.now += 1 + price * (0.7 * depth + 0.3 * len(work.drafts))
+            clock.now += 1000 * (index == stall_at)
+            commit(scheduler, endings, works, guessed=lambda _, depth=depth: depth)
+        yield work.span.least_chance
+
+
+def test_a_draft_must_be_surer_where_the_clock_shows_a_guess_to_cost_more():
+    prices = 0.05, 0.6, 0.2
+    # A guess's time over a token's. With 2.5 guesses, a step makes 3.5 tokens.
+    wanted = [price / ((1 + 2.5 * price) / 3.5) for price in prices]
+    assert list(least_chances(prices)) == pytest.approx(wanted, abs=0.06)
+
+
+def test_steps_that_are_all_alike_leave_the_estimated_price():
+    (cheap,), (dear,) = (least_chances([price], depths=[2]) for price in (0.01, 1))
+    assert 0 < cheap == pytest.approx(dear, abs=0.01)
+
+
+def test_a_stall_moves_the_price_little():
+    (steady,), (stalled,) = (least_chances([0.2], stall_at=index) for index in (None, 290))
+    assert stalled == pytest.approx(steady, abs=0.2)
+
+
+def test_every_guess_of_a_model_is_verified_though_most_have_been_wrong():
+    """The draft made them because it was sure, and their passes are already paid for."""
+    rng = random.Random(0)
+    steps = list(spans(start(MODEL), 200, lambda _: rng.choice([5, 6])))
+    assert all(len(span.tokens) == 1 + last.guesses for last, span in pairwise(steps[1:]))
+    assert sum(span.guesses > 0 for span in steps) > 100
 
 
 def test_a_model_that_is_never_right_is_only_tried_now_and_then():

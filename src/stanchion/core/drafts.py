@@ -1,13 +1,14 @@
 """Decides how many drafts each sequence verifies, and how many it asks the worker to guess.
 
 Costs are in rows of the target. A step costs its rows, plus `balance_rows` for reading the
-weights. A round of guesses costs a share of the same, and a look-up costs nothing.
+weights. A round of guesses costs a share of the same, and a look-up costs nothing. Once a draft
+guesses, `draft_timer` checks those estimates against the clock.
 """
 
 from typing import TYPE_CHECKING
 
 from stanchion.core.config import SchedulerConfig
-from stanchion.core.draft_trials import DraftTrials
+from stanchion.core.draft_timer import DraftTimer
 from stanchion.core.ngrams import lookup
 
 if TYPE_CHECKING:  # a sequence holds a DraftRecord
@@ -57,7 +58,7 @@ class DraftPolicy:
     def __init__(self, config: SchedulerConfig, cache: "CacheManager") -> None:
         self._config, self._cache = config, cache
         self._odds = Odds(ENGINE_MEMORY)  # over all sequences
-        self._trials = DraftTrials(config.wall_clock)
+        self._timer = DraftTimer(config.wall_clock)
 
     def plan(self, sequence: "Sequence", rows: int, spans: int, room: int) -> tuple[int, int]:
         """How many drafts its next span verifies, and how many guesses it asks a draft for.
@@ -79,10 +80,12 @@ class DraftPolicy:
         else:
             # To run ahead with drafts, the worker must wait. So n-grams must have just matched.
             sound = sum(guess >= 0 for guess in record.guesses)
-        count, _ = _cheapest(min(sound, spare, room), chance, token_cost, 1)
+        count = max(0, min(sound, spare, room))
+        if speculation.draft is None:  # a draft has already left out what it doubts
+            count, _ = _cheapest(count, chance, token_cost, 1)
         guesses = 0
         # A prompt's last step asks for none, or its first token would wait for the draft's prefill.
-        if speculation.draft is not None and not sequence.is_prefilling and self._trials.may_guess:
+        if speculation.draft is not None and not sequence.is_prefilling and self._timer.may_guess:
             costs = self._config.draft_costs
             guess_cost = 1 + costs.share * (1 + self._config.balance_rows / spans)
             most = min(speculation.tokens, spare - count - 1, self._config.step_tokens - rows)
@@ -90,21 +93,24 @@ class DraftPolicy:
             _, cost = _cheapest(most, chance, token_cost, guess_cost)
             saving = token_cost - cost
             if saving > MARGIN * token_cost and saving * left > costs.catching_up * record.lag:
-                guesses, record.least_chance = most, guess_cost / (chance * cost)
+                guesses = most
+                record.least_chance = self._timer.price.in_tokens(guess_cost / cost) / chance
         self._cache.grow(sequence, known + count + guesses)
         record.asked = guesses
         return count, guesses
 
     def end_step(self, running: int) -> None:
-        self._trials.end_step(running)
+        self._timer.end_step(running)
 
     def learn(self, work: "Work", update: "Update") -> None:
         """From every guess, sent or not. It takes the next guesses out of the update."""
         record, span = work.sequence.drafts, work.span
-        if update.tokens and len(span.tokens) == 1 + len(work.drafts):
-            self._trials.note(len(update.tokens), span.guesses > 0, bool(work.drafts))
+        may_catch_up = span.guesses and not work.drafts
+        if update.tokens and len(span.tokens) == 1 + len(work.drafts) and not may_catch_up:
+            guessed = len(update.tokens[-1].guesses) if span.guesses else 0
+            self._timer.note(len(update.tokens), guessed, len(work.drafts))
         else:
-            self._trials.void_lap()
+            self._timer.void_lap()
         record.lag = 0 if span.guesses else record.lag + len(span.tokens)
         if update.tokens:
             pairs = zip(record.guesses, update.tokens, strict=False)
