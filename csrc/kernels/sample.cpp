@@ -72,8 +72,9 @@ std::span<Candidate> keep_nucleus(std::span<Candidate> candidates, double share)
   return {candidates.begin(), cut};
 }
 
-// The SplitMix64 finaliser.
-uint64_t scramble(uint64_t x) {
+// The SplitMix64 finaliser, of one word or of each lane.
+template <class T>
+STANCHION_INLINE T scramble(T x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
   x = (x ^ x >> 27) * 0x94d049bb133111eb;
   return x ^ x >> 31;
@@ -81,20 +82,50 @@ uint64_t scramble(uint64_t x) {
 
 // Gumbel argmax, written as the largest weight / E, where E = -ln(1 - u) is exponential noise.
 // As E >= u, nearly every candidate loses before its logarithm is taken.
-int race(std::span<const Candidate> candidates, const Draw& draw) {
-  constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
-  const uint64_t place = uint64_t(draw.choice) << 32 | uint32_t(draw.position);
-  const uint64_t key = scramble(scramble(draw.seed + kOdd) ^ place);
-  double best = 0;
-  int winner = kNoToken;
-  for (const auto [weight, id] : candidates) {
-    const double u = double(int64_t(scramble(key + kOdd * (id + 1)) >> 11 | 1)) * 0x1p-53;
-    if (weight < best * u * 0.5) continue;  // halved so that rounding cannot decide
-    const double score = weight / -log(1 - u);
-    if (score > best || (score == best && id < winner)) best = score, winner = id;
+class Race {
+ public:
+  explicit Race(const Draw& draw)
+      : key_(scramble(scramble<uint64_t>(draw.seed + kOdd) ^ (uint64_t(draw.choice) << 32 | uint32_t(draw.position)))) {}
+
+  int among(std::span<const Candidate> candidates) {
+    for (const Candidate candidate : candidates) enter(candidate);
+    return winner_;
   }
-  return winner;
-}
+
+  // Often that is all of them, so whole vectors are ruled out by the leading bits of their u.
+  int above(const float* weights, int count, float floor) {
+    using Longs = uint64_t __attribute__((vector_size(sizeof(Words))));
+    Longs evens;
+    for (int lane = 0; lane < kLanes / 2; lane++) evens[lane] = counter(2 * lane);
+    for (int i = 0; i < count; i += kLanes, evens += kLanes * kOdd) {
+      if (!any_greater(load(weights + i), splat(floor))) continue;
+      const Ints leading = Ints(scramble(evens) >> 40 | scramble(evens + kOdd) >> 40 << 32);
+      if (!any_greater(load(weights + i), to_float(leading) * float(best_ * 0x1p-24 * kSlack))) continue;
+      for (int id = i; id < i + kLanes; id++) {
+        if (weights[id] > floor) enter({weights[id], id});
+      }
+    }
+    return winner_;
+  }
+
+ private:
+  static constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+  static constexpr double kSlack = 0.5;  // so that rounding cannot decide
+
+  uint64_t counter(int id) const { return key_ + kOdd * (id + 1); }
+
+  STANCHION_INLINE void enter(Candidate candidate) {
+    const auto [weight, id] = candidate;
+    const double u = double(int64_t(scramble(counter(id)) >> 11 | 1)) * 0x1p-53;
+    if (weight < best_ * u * kSlack) return;
+    const double score = weight / -log(1 - u);
+    if (score > best_ || (score == best_ && id < winner_)) best_ = score, winner_ = id;
+  }
+
+  const uint64_t key_;
+  double best_ = 0;
+  int winner_ = kNoToken;
+};
 
 void penalise(float* scores, int vocabulary, const Draw& draw) {
   // Per token: bit 0 if seen at all, and above it how often it was generated. Zero between calls.
@@ -150,11 +181,12 @@ int sample(const float* logits, int vocabulary, const Draw& draw, Candidates& ca
     kept = candidates;
   } else {
     for (int i = 0; i < padded; i += kLanes) store(scores + i, weigh(load(scores + i)));
+    if (draw.top_p >= 1) return Race(draw).above(scores, padded, floor);
     thread_local Candidates room;
     room.resize(padded);
     kept = keep_above(scores, padded, floor, room.data());
   }
-  return race(draw.top_p < 1 ? keep_nucleus(kept, draw.top_p) : kept, draw);
+  return Race(draw).among(draw.top_p < 1 ? keep_nucleus(kept, draw.top_p) : kept);
 }
 
 int count_above(const float* values, int count, float floor) {

@@ -62,6 +62,19 @@ def test_a_nucleus_ends_at_the_right_token_among_nearly_equal_ones(kernels, top_
     assert seen == set(wanted_distribution(logits, top_p=top_p, top_k=top_k))
 
 
+@pytest.mark.parametrize("min_p", [0.0, 1e-4])
+def test_rare_tokens_win_the_same_draws_as_when_each_is_listed_by_top_k(kernels, min_p):
+    logits = np.random.default_rng(2).normal(size=5003)
+    logits[[0, 2500]] = 9
+
+    def tokens(top_k):
+        draws = [make_draw(seed=i, temperature=1.0, min_p=min_p, top_k=top_k) for i in range(500)]
+        return [drawn.token for drawn in draw_all(kernels, logits, draws)]
+
+    assert tokens(0) == tokens(len(logits))
+    assert len(set(tokens(0))) > 100
+
+
 def test_logprobs_and_ranks_are_raw_and_ties_go_to_the_lower_id(kernels):
     logits = np.random.default_rng(1).normal(size=1001).astype(np.float32) * 5
     logits[[900, 17]] = 30
