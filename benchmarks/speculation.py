@@ -50,6 +50,7 @@ QUESTIONS = [
     "How does a bill become a law?",
 ]
 SMALLEST = ("--max-model-len", "1024", "--kv-cache-memory-bytes", "400M")
+GENERATED = "vllm:generation_tokens_total"
 
 Request = dict[str, object]
 
@@ -99,13 +100,15 @@ def timed(server: Server, requests: list[Request]) -> tuple[float, list[str]]:
         return time.perf_counter() - start, texts
 
 
-def ratio(plain: Server, fast: Server, requests: list[Request], pair: int) -> float:
+def compare(plain: Server, fast: Server, requests: list[Request], pair: int) -> tuple[float, float]:
+    """The ratio, and the plain server's tokens a second: it follows the machine's bandwidth."""
     defaults = {"temperature": 0, "max_tokens": 64, "ignore_eos": True, "seed": pair}
     requests = [defaults | request for request in requests]
     order = (plain, fast) if pair % 2 else (fast, plain)
+    before = plain.metric(GENERATED)
     runs = {server: timed(server, requests) for server in order}
     assert runs[plain][1] == runs[fast][1]
-    return runs[plain][0] / runs[fast][0]
+    return runs[plain][0] / runs[fast][0], (plain.metric(GENERATED) - before) / runs[plain][0]
 
 
 def pairs_within(seconds: float) -> Iterator[int]:
@@ -133,13 +136,15 @@ def measure(kind: str, seconds: float, wanted: list[str] | None) -> None:
             for server in plain, fast:  # each has seen the prompts' shared start
                 timed(server, [request | {"max_tokens": 4} for request in cases[name](-1)])
             before = counts(fast)
-            ratios = [ratio(plain, fast, cases[name](n), n) for n in pairs_within(seconds)]
+            pairs = (compare(plain, fast, cases[name](n), n) for n in pairs_within(seconds))
+            ratios, rates = zip(*pairs, strict=True)
             accepted, drafted = (b - a for a, b in zip(before, counts(fast), strict=True))
             low, middle, high = statistics.quantiles(ratios, method="inclusive")
             print(
                 f"RESULT {kind}, {name}: {middle:.2f} (quartiles {low:.2f} to {high:.2f}) "
                 f"over {len(ratios)} pairs; "
-                f"{accepted:.0f} of {drafted:.0f} drafts accepted",
+                f"{accepted:.0f} of {drafted:.0f} drafts accepted; "
+                f"{min(rates):.0f} to {max(rates):.0f} tokens a second without",
                 flush=True,
             )
 
