@@ -159,18 +159,21 @@ def test_a_stall_does_not_win_a_trial_for_guesses():
     assert not load.run(4, 20)
 
 
-def test_a_step_with_a_prompt_is_not_timed_wherever_the_prompt_lies_in_it():
-    """Guesses halve a token's time, but most steps that guess end with a slow prompt."""
-    timer = DraftTimer(clock := Clock())
-    for step in range(100):
-        guesses, has_prompt = timer.may_guess, timer.may_guess and step % 3
-        clock.now += 10 if has_prompt else 1
-        for _ in range(2):
-            timer.note(1 + guesses, guesses, guesses)
-        if has_prompt:
-            timer.void_lap()
-        timer.end_step(2)
-    assert timer.may_guess
+@pytest.mark.parametrize("pays", [False, True])
+@pytest.mark.parametrize("prompt_is_first", [False, True])
+def test_a_step_with_a_prompt_is_not_timed_wherever_the_prompt_lies_in_it(prompt_is_first, pays):
+    """Guesses make five times the tokens, and two in three of their steps have a slow prompt."""
+    scheduler = start(MODEL, 2, wall_clock=(clock := Clock()))
+    endings, asked = Endings(scheduler.config.cache.groups), [False]
+    for index in range(150):
+        if has_prompt := asked[-1] and index % 3:
+            scheduler.add(Request([9, 9, 9], GREEDY, 1))
+        works = scheduler.schedule()
+        works.sort(key=lambda work: work.sequence.is_prefilling != prompt_is_first)
+        asked.append(any(work.span.guesses for work in works))
+        clock.now += 50 if has_prompt else 10 if asked[-1] and not pays else 1
+        commit(scheduler, endings, works)
+    assert not all(asked[10:]) and asked[-50:] == [pays] * 50  # after the trial's pause
 
 
 def test_a_lap_has_all_the_steps_that_a_pipeline_shares_its_streams_among():
@@ -207,18 +210,17 @@ def test_prompts_and_catching_up_do_not_lose_a_trial_for_guesses(prompt, every):
     assert 6 <= guessed.count(False) < 16 and all(guessed[-50:])  # the pauses are the trials'
 
 
-def least_chances(prices, depths=(1, 2, 3, 4), stall_at=None):
-    """The last of each 300 steps at one price. A step takes a second, and guesses are all right."""
+def least_chances(prices, depths=(1, 2, 3, 4), sampled=lambda position: 5):
+    """The last of each 300 steps at one price. A step without guesses would take a second."""
     scheduler = start(MODEL, max_tokens=4000, wall_clock=(clock := Clock()))
     endings, rng = Endings(scheduler.config.cache.groups), random.Random(0)
     for price in prices:
-        for index in range(300):
+        for _ in range(300):
             (work,) = works = scheduler.schedule()
             depth = min(work.span.guesses, rng.choice(depths))
             # Most of a guess's price is its draft's pass, and the rest its row in the next step.
             clock.now += 1 + price * (0.7 * depth + 0.3 * len(work.drafts))
-            clock.now += 1000 * (index == stall_at)
-            commit(scheduler, endings, works, guessed=lambda _, depth=depth: depth)
+            commit(scheduler, endings, works, sampled, lambda _, depth=depth: depth)
         yield work.span.least_chance
 
 
@@ -229,14 +231,73 @@ def test_a_draft_must_be_surer_where_the_clock_shows_a_guess_to_cost_more():
     assert list(least_chances(prices)) == pytest.approx(wanted, abs=0.06)
 
 
+def test_a_draft_must_be_surer_where_its_guesses_are_often_wrong():
+    """Every fourth token is a surprise. Steps have three or four guesses, and make four tokens."""
+    (least,) = least_chances([0.2], [3, 4], lambda position: 5 + (position % 4 == 0))
+    price, chance = 0.2 / ((1 + 3.5 * 0.2) / 4), 3 / 3.5
+    assert least == pytest.approx(price / chance, abs=0.04)
+
+
 def test_steps_that_are_all_alike_leave_the_estimated_price():
     (cheap,), (dear,) = (least_chances([price], depths=[2]) for price in (0.01, 1))
     assert 0 < cheap == pytest.approx(dear, abs=0.01)
 
 
-def test_a_stall_moves_the_price_little():
-    (steady,), (stalled,) = (least_chances([0.2], stall_at=index) for index in (None, 290))
-    assert stalled == pytest.approx(steady, abs=0.2)
+class PricedLoad:
+    """A step makes three tokens a stream. By default it takes a second, and 0.2 for a guess."""
+
+    def __init__(self):
+        self.clock, self.rng, self.guessed = Clock(), random.Random(0), 1
+        self.timer = DraftTimer(self.clock)
+
+    def run(self, steps, streams=1, spans=1, base=1.0, price=0.2, depths=(1, 2, 3)):
+        for _ in range(steps):
+            verified, self.guessed = self.guessed, self.rng.choice(depths)
+            self.clock.now += spans * (base + price * (verified + self.guessed) / 2)
+            for _ in range(spans):
+                self.timer.note(3, self.guessed, verified)
+            self.timer.end_step(streams)
+        return self.timer.price.in_tokens(estimate=0.4)
+
+
+USUAL_PRICE = pytest.approx(0.2 / (1.4 / 3), abs=0.04)
+
+
+@pytest.mark.parametrize("before", [0, 1, 2, 3, 100])
+def test_a_stall_does_not_move_the_price(before):
+    load = PricedLoad()
+    load.run(before)
+    load.clock.now += 500
+    assert load.run(10) == USUAL_PRICE
+
+
+def test_a_slow_request_that_is_easy_to_guess_does_not_make_guesses_look_dear():
+    load = PricedLoad()
+    for _ in range(10):
+        load.run(20, depths=[1, 2])
+        load.timer.void_lap()  # the next one's prompt
+        price = load.run(20, base=2.5, depths=[4, 5])
+        load.timer.void_lap()
+    assert 0.2 / (3.4 / 3) < price < 0.2 / (1.3 / 3)
+
+
+def test_steps_without_guesses_or_with_spare_spans_do_not_move_the_price():
+    load = PricedLoad()
+    for _ in range(20):
+        load.run(1, base=0.4, depths=[0])
+        load.run(5), load.run(1, spans=2)
+    assert load.run(5) == USUAL_PRICE
+
+
+def test_each_load_has_its_own_price():
+    load = PricedLoad()
+    load.run(100)
+    assert load.run(100, streams=2, spans=2, price=0) < 0.02
+    assert load.run(2) == USUAL_PRICE
+
+
+def test_a_price_is_never_negative():
+    assert PricedLoad().run(100, price=-0.1) == 0
 
 
 def test_every_guess_of_a_model_is_verified_though_most_have_been_wrong():

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 
 GUESSING_LAPS, PLAIN_LAPS = 16, 6
 VERDICT_LAPS = 512  # of the same load, before it is tried again
-TOLERANCE = 1.05
 STALL = 2  # times the median lap
 PRICE_MEMORY = 64  # laps
-LONGEST_LAP = 4  # times the mean, so that a stall moves a price little
-ESTIMATE_WEIGHT = 4  # in laps that are one guess from the mean
+LONGEST_LAP = 4  # times its neighbour, or it has stalled
+ESTIMATE_WEIGHT = 2  # in pairs of laps that differ by one guess
 
 
 @dataclass(slots=True)
@@ -53,41 +52,37 @@ class Trial:
             if not lap.verified:
                 self._plain.append(lap)
             if len(self._plain) == PLAIN_LAPS:
-                self.may_guess = pace(self._guessing) <= TOLERANCE * pace(self._plain)
+                self.may_guess = pace(self._guessing) <= pace(self._plain)
         else:
             self.laps_left -= 1
 
 
 class GuessPrice:
-    """The slope of a line through recent laps' times, against their guesses.
+    """The slope of a lap's time against its guesses, over recent pairs of neighbouring laps.
 
-    A guess is made in one lap and verified in the next, so it counts for a half in each.
+    Neighbours have the same requests, contexts and machine, so only their guesses set them apart.
     """
 
     def __init__(self) -> None:
-        self._laps = 0
-        self._guesses = self._seconds = self._tokens = 0.0  # the means
-        self._variance = self._covariance = 0.0
+        self._pairs = self._tokens = self._squares = self._products = 0.0  # sums that fade
 
-    def add(self, lap: Lap) -> None:
-        seconds = min(lap.seconds, LONGEST_LAP * self._seconds or lap.seconds)
-        extra_guesses = (lap.guessed + lap.verified) / 2 - self._guesses
-        extra_seconds = seconds - self._seconds
-        self._laps = min(self._laps + 1, PRICE_MEMORY)
-        share = 1 / self._laps
-        self._guesses += share * extra_guesses
-        self._seconds += share * extra_seconds
-        self._tokens += share * (lap.tokens - self._tokens)
-        self._variance = (1 - share) * (self._variance + share * extra_guesses**2)
-        self._covariance = (1 - share) * (self._covariance + share * extra_guesses * extra_seconds)
+    def add(self, before: Lap, after: Lap) -> None:
+        shorter, longer = sorted((before.seconds, after.seconds))
+        if longer >= LONGEST_LAP * shorter:
+            return
+        # A guess is made in one lap and verified in the next, so it counts for a half in each.
+        guesses = (after.guessed + after.verified - before.guessed - before.verified) / 2
+        laps = (after.seconds - before.seconds) / ((shorter + longer) / 2)
+        kept = 1 - 1 / PRICE_MEMORY
+        self._pairs = kept * self._pairs + 1
+        self._tokens = kept * self._tokens + after.tokens
+        self._squares = kept * self._squares + guesses**2
+        self._products = kept * self._products + guesses * laps
 
     def in_tokens(self, estimate: float) -> float:
         """How many take as long as a guess. The estimate holds while laps are few, or all alike."""
-        if not self._seconds:
-            return estimate
-        evidence = self._laps * self._covariance * self._tokens / self._seconds
-        weight = self._laps * self._variance
-        return max(0, evidence + ESTIMATE_WEIGHT * estimate) / (weight + ESTIMATE_WEIGHT)
+        evidence = self._products * self._tokens / max(1, self._pairs)
+        return max(0, evidence + ESTIMATE_WEIGHT * estimate) / (self._squares + ESTIMATE_WEIGHT)
 
 
 class DraftTimer:
@@ -98,6 +93,7 @@ class DraftTimer:
         self._trials = defaultdict[int, Trial](Trial)  # by load
         self._prices = defaultdict[int, GuessPrice](GuessPrice)
         self._streams, self._lap = 0, Lap(0.0)
+        self._neighbour: Lap | None = None  # the lap before, if it can be priced
 
     @property
     def may_guess(self) -> bool:
@@ -124,14 +120,13 @@ class DraftTimer:
         if counts and lap.spans < streams:
             return
         self._streams, self._lap = streams, Lap(self._clock())
-        if counts:
-            lap.seconds = self._lap.began - lap.began
-            self._learn(lap)
-
-    def _learn(self, lap: Lap) -> None:
-        if lap.guessed:
-            self.price.add(lap)
-        if self._streams > 1:  # one is bound by memory on any machine
-            (trial := self._trials[self._streams]).add(lap)
+        lap.seconds = self._lap.began - lap.began
+        # One in which a stream sat out a step has more spans, and its time follows those.
+        is_priced = counts and lap.guessed > 0 and lap.spans == streams
+        if is_priced and self._neighbour:
+            self.price.add(self._neighbour, lap)
+        self._neighbour = lap if is_priced else None
+        if counts and streams > 1:  # one is bound by memory on any machine
+            (trial := self._trials[streams]).add(lap)
             if not trial.laps_left:
-                del self._trials[self._streams]
+                del self._trials[streams]

@@ -29,7 +29,6 @@ display_library: term
 sound: driver=dummy
 speaker: enabled=0
 panic: action=fatal
-log: log
 """
 LOADER = "/usr/lib/ISOLINUX/isolinux.bin", "/usr/lib/syslinux/modules/bios/ldlinux.c32"
 
@@ -47,7 +46,7 @@ def make_disc(program, folder):
     )
     (disc / "initrd").write_bytes(archive)
     (disc / "isolinux.cfg").write_text(BOOT)
-    shutil.copy(max(Path("/boot").glob("vmlinuz-*")), disc / "linux")
+    shutil.copy(max(Path("/boot").glob("vmlinuz-*"), key=os.path.getmtime), disc / "linux")
     for part in LOADER:
         shutil.copy(part, disc)
     bootable = ["-b", "isolinux.bin", "-no-emul-boot", "-boot-load-size", "4", "-boot-info-table"]
@@ -62,16 +61,19 @@ def run(program):
     make_disc(program, folder)
     (folder / "machine").write_text(MACHINE)
     (folder / "commands").write_text("continue\n")  # Debian's build starts in its debugger
-    subprocess.run(
-        ["bochs", "-q", "-f", "machine", "-rc", "commands"],
+    (folder / "serial").touch()
+    ended = subprocess.run(
+        ["bochs-bin", "-q", "-f", "machine", "-rc", "commands"],
         cwd=folder,
         env=os.environ | {"TERM": "dumb"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
+        errors="replace",
         timeout=3600,
         check=False,  # a triple fault is its only way out
     )
-    output, _, status = (folder / "serial").read_text().rpartition("status ")
+    printed = (folder / "serial").read_text()
+    output, _, status = printed.rpartition("status ")
     if status.strip() != "0":
-        raise RuntimeError(f"the program ended with status {status.strip()}:\n{output[-2000:]}")
+        raise RuntimeError(f"it printed:\n{printed[-2000:]}\nBochs logged:\n{ended.stderr[-2000:]}")
     return output
