@@ -101,14 +101,14 @@ def timed(server: Server, requests: list[Request]) -> tuple[float, list[str]]:
 
 
 def compare(plain: Server, fast: Server, requests: list[Request], pair: int) -> tuple[float, float]:
-    """The ratio, and the plain server's tokens a second: it follows the machine's bandwidth."""
+    """The plain server's tokens a second, which follow the machine's bandwidth, and the ratio."""
     defaults = {"temperature": 0, "max_tokens": 64, "ignore_eos": True, "seed": pair}
     requests = [defaults | request for request in requests]
     order = (plain, fast) if pair % 2 else (fast, plain)
     before = plain.metric(GENERATED)
     runs = {server: timed(server, requests) for server in order}
     assert runs[plain][1] == runs[fast][1]
-    return runs[plain][0] / runs[fast][0], (plain.metric(GENERATED) - before) / runs[plain][0]
+    return (plain.metric(GENERATED) - before) / runs[plain][0], runs[plain][0] / runs[fast][0]
 
 
 def pairs_within(seconds: float) -> Iterator[int]:
@@ -136,15 +136,16 @@ def measure(kind: str, seconds: float, wanted: list[str] | None) -> None:
             for server in plain, fast:  # each has seen the prompts' shared start
                 timed(server, [request | {"max_tokens": 4} for request in cases[name](-1)])
             before = counts(fast)
-            pairs = (compare(plain, fast, cases[name](n), n) for n in pairs_within(seconds))
-            ratios, rates = zip(*pairs, strict=True)
+            pairs = [compare(plain, fast, cases[name](n), n) for n in pairs_within(seconds)]
+            ratios = [ratio for _, ratio in pairs]
+            listed = ", ".join(f"{rate:.0f} {ratio:.2f}" for rate, ratio in sorted(pairs))
             accepted, drafted = (b - a for a, b in zip(before, counts(fast), strict=True))
             low, middle, high = statistics.quantiles(ratios, method="inclusive")
             print(
                 f"RESULT {kind}, {name}: {middle:.2f} (quartiles {low:.2f} to {high:.2f}) "
                 f"over {len(ratios)} pairs; "
                 f"{accepted:.0f} of {drafted:.0f} drafts accepted; "
-                f"{min(rates):.0f} to {max(rates):.0f} tokens a second without",
+                f"each pair's tokens a second without them, and its ratio: {listed}",
                 flush=True,
             )
 

@@ -169,7 +169,7 @@ def test_a_step_with_a_prompt_is_not_timed_wherever_the_prompt_lies_in_it(prompt
         if has_prompt := asked[-1] and index % 3:
             scheduler.add(Request([9, 9, 9], GREEDY, 1))
         works = scheduler.schedule()
-        works.sort(key=lambda work: work.sequence.is_prefilling != prompt_is_first)
+        works.sort(key=lambda work: work.span.start, reverse=not prompt_is_first)
         asked.append(any(work.span.guesses for work in works))
         clock.now += 50 if has_prompt else 10 if asked[-1] and not pays else 1
         commit(scheduler, endings, works)
