@@ -130,4 +130,4 @@ def _cheapest(most: int, chance: float, token_cost: float, draft_cost: float) ->
         if cost >= cheapest:
             return count - 1, cheapest
         cheapest = cost
-    return max(0, most), cheapest
+    return most, cheapest

@@ -5,7 +5,6 @@ A step can therefore be split, repeated or lost.
 """
 
 from collections.abc import Container, Iterable
-from itertools import islice
 
 from stanchion.core.adapters import AdapterSlots
 from stanchion.core.cache import CacheManager
@@ -186,7 +185,7 @@ class Scheduler:
         """
         results = iter(results)
         for work in works:
-            self._commit(work, list(islice(results, len(work.draws))))
+            self._commit(work, [next(results) for _ in work.draws])
         if self.config.speculation:
             self._drafts.end_step(len(self.running))
 

@@ -2,9 +2,9 @@
 
     python -m tests.backends.native.cross_check [BUILD ...]
 
-The x86-64 builds run under AddressSanitizer and UndefinedBehaviorSanitizer. The aarch64 builds
-need Debian's g++-aarch64-linux-gnu and qemu-user. Two builds are for a CPU without AVX-512: `wide`
-is the portable code in its shapes, and `avx512-bochs` runs its instructions (see bochs.py).
+The builds that run directly have AddressSanitizer and UndefinedBehaviorSanitizer. The aarch64
+builds need Debian's g++-aarch64-linux-gnu and qemu-user. Two builds are for a CPU without AVX-512:
+`wide` is the portable code in its shapes, and `avx512-bochs` runs its instructions (see bochs.py).
 """
 
 import subprocess
