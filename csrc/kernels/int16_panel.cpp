@@ -25,11 +25,10 @@ Words squeeze(Words levels) {
   return Words(magnitude >> shift | (shift | ((value < 0) & 8)) << 8);
 }
 
-// One output's part of an octet. `to` is its first byte, and another thread may be writing those between.
-void write_squeezed(uint8_t* to, std::array<uint32_t, 4> pairs) {
-  const auto put = [&](uint32_t low_bytes) { to[0] = uint8_t(low_bytes), to[2] = uint8_t(low_bytes >> 16), to += sizeof(Words); };
-  for (int pair = 0; pair < 4; pair += 2) put((pairs[pair] >> 8 & 0x000f000f) | (pairs[pair + 1] >> 4 & 0x00f000f0));
-  for (const uint32_t digits : pairs) put(digits);
+// One output's part of an octet's six vectors.
+std::array<uint32_t, 6> squeezed_vectors(std::array<uint32_t, 4> pairs) {
+  const auto codes = [&](int pair) { return (pairs[pair] >> 8 & 0x000f000f) | (pairs[pair + 1] >> 4 & 0x00f000f0); };
+  return {codes(0), codes(2), pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
 }  // namespace
@@ -47,25 +46,32 @@ void Int16Row::write(CacheType type, const void* weights) const {
   const float scale = choose_scale(floats, inputs);
   for (int k = 0; k < padded; k += kLanes) {
     const Words rounded = levels_of(load(floats + k), 1 / scale);
-    store_as(levels + 2 * k, __builtin_convertvector(is_squeezed ? squeeze(rounded) : rounded, Halves));
+    store_as(levels + 2 * k, __builtin_convertvector(layout.is_squeezed ? squeeze(rounded) : rounded, Halves));
   }
 
-  const size_t word = (side * kLanes + lane) * sizeof(float);
-  store_as(panel + word, scale);
-  uint8_t* octet = panel + kInt16HeaderBytes;
-  for (int k = 0; k < inputs; k += kOctet, octet += octet_bytes(is_squeezed)) {
+  store_as(header + (side * kLanes + lane) * sizeof(float), scale);
+  uint8_t* octet = panel + lane * sizeof(float);
+  for (int k = 0; k < inputs; k += kOctet, octet += layout.bytes()) {
     const auto pairs = load_as<std::array<uint32_t, 4>>(levels + 2 * k);
-    if (is_squeezed) write_squeezed(octet + lane * sizeof(float) + side, pairs);
-    else for (int pair = 0; pair < 4; pair++) store_as(octet + pair * sizeof(Sides) + word, pairs[pair]);
+    if (!layout.is_squeezed) {
+      for (int pair = 0; pair < 4; pair++) store_as(octet + layout.offset(2 * pair + side, plane_bytes), pairs[pair]);
+      continue;
+    }
+    // Another thread may be writing the other side's bytes, which lie between these.
+    for (int vector = 0; const uint32_t low_bytes : squeezed_vectors(pairs)) {
+      uint8_t* to = octet + layout.offset(vector++, plane_bytes) + side;
+      to[0] = uint8_t(low_bytes), to[2] = uint8_t(low_bytes >> 16);
+    }
   }
 }
 
 void Int16Row::read(float* out) const {
-  const float scale = load_as<float>(panel + (side * kLanes + lane) * sizeof(float));
+  const float scale = load_as<float>(header + (side * kLanes + lane) * sizeof(float));
   for (int k = 0; k < inputs; k += 2) {
-    const uint8_t* octet = panel + kInt16HeaderBytes + k / kOctet * octet_bytes(is_squeezed);
+    const uint8_t* octet = panel + k / kOctet * layout.bytes();
     const int at = k % kOctet / 2;
-    const uint32_t pair = (is_squeezed ? parted(read_pair<true>(octet, at)) : read_pair<false>(octet, at))[side][lane];
+    const Sides sides = layout.is_squeezed ? parted(read_pair<kSqueezed>(octet, plane_bytes, at)) : read_pair<kPlain>(octet, plane_bytes, at);
+    const uint32_t pair = sides[side][lane];
     out[k] = int16_t(pair) * scale;
     if (k + 1 < inputs) out[k + 1] = int16_t(pair >> 16) * scale;
   }

@@ -1,6 +1,5 @@
-// A panel of float weights that are held as 16-bit integers:
-//
-//   a scale for each output (2 vectors) | octets of eight inputs
+// A panel of float weights that are held as 16-bit integers, in octets of eight inputs. Its header has
+// a scale for each output.
 //
 // An octet has four pairs of inputs, and a pair has a left and a right vector of words. Spare
 // inputs have weights of zero, so they may meet anything.
@@ -16,22 +15,28 @@
 
 #include "dispatch.h"
 #include "int16.h"
+#include "planes.h"
 
 namespace STANCHION_ISA {
 
 constexpr int kOctet = 8;
 constexpr int kInt16Block = 256;  // inputs whose products are summed exactly
-constexpr size_t kInt16HeaderBytes = 2 * sizeof(Vec);
 
 constexpr bool kCanSqueeze = kLanes >= 8;  // the narrower builds have no instruction for dot_bytes
 
-constexpr size_t octet_bytes(bool is_squeezed) { return (is_squeezed ? 6 : 8) * sizeof(Words); }
+// How octets lie in memory.
+struct OctetLayout {
+  bool is_squeezed;
+  int planes = kHasPlanes ? pieces() : 1;
 
-constexpr size_t int16_panel_bytes(int inputs, bool is_squeezed) {
-  return kInt16HeaderBytes + ceil_div(inputs, kOctet) * octet_bytes(is_squeezed);
-}
+  constexpr int pieces() const { return is_squeezed ? 3 : 4; }
+  // In each plane.
+  constexpr size_t bytes(int inputs = kOctet) const { return ceil_div(inputs, kOctet) * (pieces() / planes) * kPieceBytes; }
+  constexpr size_t offset(int vector, size_t plane_bytes) const { return dealt(vector * sizeof(Words), planes, plane_bytes); }
+};
 
-STANCHION_INLINE Vec read_scales(const uint8_t* panel, int side) { return load_as<Vec>(panel + side * sizeof(Vec)); }
+constexpr OctetLayout kPlain{false}, kSqueezed{kCanSqueeze};
+constexpr OctetLayout kExpanded{false, 1};  // a squeezed panel's copy, which stays in the cache
 
 // Signed bytes, by code.
 constexpr ByteTable kPowers = {1, 2, 4, 8, 16, 32, 64, 0, 0xff, 0xfe, 0xfc, 0xf8, 0xf0, 0xe0, 0xc0, 0};
@@ -41,10 +46,10 @@ constexpr float kLargestWeight = 255 * 64;
 using Sides = std::array<Words, 2>;
 
 // A squeezed pair comes as its left side and the sum of both, which is cheaper than parting them.
-template <bool IsSqueezed>
-STANCHION_INLINE Sides read_pair(const uint8_t* octet, int pair) {
-  const auto stored = [&](int index) { return load_as<Words>(octet + index * sizeof(Words)); };
-  if (!IsSqueezed) return {stored(2 * pair), stored(2 * pair + 1)};
+template <OctetLayout Layout>
+STANCHION_INLINE Sides read_pair(const uint8_t* octet, size_t plane_bytes, int pair) {
+  const auto stored = [&](int vector) { return load_as<Words>(octet + Layout.offset(vector, plane_bytes)); };
+  if (!Layout.is_squeezed) return {stored(2 * pair), stored(2 * pair + 1)};
   const Words digits = stored(2 + pair), powers = look_up(kPowers, stored(pair / 2) >> pair % 2 * 4 & 0x0f0f0f0f);
   return {dot_bytes(digits & 0x00ff00ff, powers), dot_bytes(digits, powers)};
 }
@@ -54,10 +59,11 @@ STANCHION_INLINE Sides parted(Sides summed) { return {summed[0], Words(Shorts(su
 
 // One output's weights in a panel.
 struct Int16Row {
-  uint8_t* panel;
+  uint8_t *header, *panel;
+  size_t plane_bytes;
   int side, lane;
   int inputs;
-  bool is_squeezed;
+  OctetLayout layout;
 
   void write(CacheType type, const void* weights) const;
   void read(float* out) const;

@@ -5,10 +5,9 @@
 namespace STANCHION_ISA {
 namespace {
 
-// How far ahead of a lone tile the weights are fetched, in one stream and in each of several.
-constexpr size_t kPrefetchBytes = 8192, kBundlePrefetchBytes = 1024;
-// A plain octet's lines are asked for together. From further off, that holds up the processor's own fetching.
-constexpr size_t kPlainBundlePrefetchBytes = 256;
+// How far ahead of a lone tile the weights are fetched, in one stream and in each of several. From
+// further off, that would take over from the processor's own fetching.
+constexpr size_t kPrefetchBytes = 8192, kStreamPrefetchBytes = 1024;
 
 // Some ranks of x * A^T, for a few rows that have one adapter.
 struct Shrink {
@@ -77,35 +76,32 @@ void pack_tile(const Plan& plan, int tile, float* scratch) {
 class Feed {
  public:
   Feed(const Plan& plan, int first_panel, int end_panel, Slab slab)
-      : matrix_(*plan.product.matrix), slab_(slab), last_panel_(end_panel - 1), blocks_(ceil_div(slab.end - slab.begin, 32)),
-        is_lone_(plan.band_tiles == 1) {
+      : matrix_(*plan.product.matrix), slab_(slab), last_panel_(end_panel - 1), first_group_(slab.begin ? slab.begin / matrix_.group : 0),
+        blocks_(ceil_div(slab.end - slab.begin, 32)), is_lone_(plan.band_tiles == 1) {
     const bool is_last = slab.end == matrix_.inputs;
-    const size_t lead = matrix_.lead_bytes(), after = is_last ? matrix_.panel_bytes : matrix_.bytes_before(slab.end);
-    before_ = slab.begin ? matrix_.bytes_before(slab.begin) : lead;
-    // A lone tile fetches one unbroken stream, headers and all.
-    stride_ = uint32_t(after - before_ + (is_lone_ ? lead : 0) - 1) / (blocks_ * plan.band_tiles) + 1;
-    next_slab_ = is_last ? matrix_.panel(end_panel) + lead : matrix_.panel(first_panel) + after;
+    const size_t after = is_last ? matrix_.panel_bytes : matrix_.bytes_before(slab.end);
+    before_ = slab.begin ? matrix_.bytes_before(slab.begin) : 0;
+    stride_ = uint32_t(after - before_ - 1) / (blocks_ * plan.band_tiles) + 1;
+    next_slab_ = is_last ? matrix_.panel(end_panel) : matrix_.panel(first_panel) + after;
   }
 
   Panels for_first_tile(int panel) const {
     const uint8_t* start = matrix_.panel(panel) + before_;
-    // Only a lone tile fetches side by side, since more need the first-level cache for their inputs.
-    if (is_lone_) return {slab_, {start}, ptrdiff_t(kHasPageStreams ? kStreamWindowBytes : kPrefetchBytes), stride_, kHasPageStreams};
-    return {slab_, {start}, panel < last_panel_ ? ptrdiff_t(matrix_.panel_bytes) : next_slab_ - start, stride_};
+    Panels panels{slab_, matrix_.header(panel, first_group_), start, matrix_.plane_bytes, 0, stride_};
+    // Only a lone tile fetches pages side by side, since more need the first-level cache for their inputs.
+    if (!is_lone_) panels.ahead = panel < last_panel_ ? matrix_.panel_bytes : next_slab_ - start;
+    else if (matrix_.planes() > 1) panels.ahead = kStreamPrefetchBytes;
+    else if (kHasPageStreams) panels.ahead = kStreamWindowBytes, panels.has_page_streams = true;
+    else panels.ahead = kPrefetchBytes;
+    return panels;
   }
 
-  // To the next tile, which reads the copy if this one made it.
-  void pass_on(Panels& panels) const {
-    panels.ahead += stride_ * blocks_;
-    if (!panels.copy) return;
-    panels.ahead += panels.starts[0] - panels.copy;
-    panels.starts[0] = std::exchange(panels.copy, nullptr);
-  }
+  void pass_on(Panels& panels) const { panels.ahead += stride_ * blocks_; }
 
  private:
   const Matrix& matrix_;
   const Slab slab_;
-  const int last_panel_;
+  const int last_panel_, first_group_;
   const uint32_t blocks_;  // of 32 inputs
   const bool is_lone_;
   size_t before_, stride_;
@@ -127,7 +123,7 @@ void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
   const int first_tile = band * plan.band_tiles, end_tile = first_tile + plan.band_tiles;
   const int first_row = plan.tiles.first(first_tile), rows = plan.tiles.first(end_tile) - first_row;
   const size_t sum_floats = size_t(end_panel - first_panel) * rows * kPanelWidth;  // each panel's, until its last slab
-  const size_t copy_floats = plan.expands ? int16_panel_bytes(plan.slab_width, false) / sizeof(float) : 0;
+  const size_t copy_floats = plan.expands ? kExpanded.bytes(plan.slab_width) / sizeof(float) : 0;
   float* floats = own.floats(sum_floats + copy_floats);
   for (Slab slab = plan.slab(0); slab.begin < slab.end; slab = plan.slab(slab.end)) {
     const bool is_last = slab.end == plan.product.matrix->inputs;
@@ -153,15 +149,12 @@ void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
 template <class Tile>
 void run_bundle(const Plan& plan, int index, const float* scratch) {
   const Matrix& matrix = *plan.product.matrix;
-  const ptrdiff_t ahead = matrix.is_int16() && !matrix.is_squeezed() ? kPlainBundlePrefetchBytes : kBundlePrefetchBytes;
-  Panels panels{plan.slab(0), {}, ahead, uint32_t(matrix.panel_bytes - 1) / ceil_div(matrix.inputs, 32) + 1};
+  const size_t stride = uint32_t(matrix.panel_bytes - 1) / ceil_div(matrix.inputs, 32) + 1;
+  const Panels panels{plan.slab(0), nullptr, matrix.panel(index), plan.bundles * matrix.panel_bytes, kStreamPrefetchBytes, stride};
   with_count<Tile::kRows>(plan.product.rows, [&](auto rows) {
     constexpr int kRows = rows(), kCount = Tile::abreast(kRows);
     if constexpr (kCount > 1) {
-      for (int p = 0; p < kCount; p++) {
-        panels.starts[p] = matrix.panel(index + p * plan.bundles) + matrix.lead_bytes();
-        Outputs(plan, index + p * plan.bundles, 0, kRows).fetch(0, kRows);
-      }
+      for (int p = 0; p < kCount; p++) Outputs(plan, index + p * plan.bundles, 0, kRows).fetch(0, kRows);
       Vec sums[kCount * kRows][2];
       Tile::template multiply<kRows, kCount>(scratch + plan.packed(0), matrix, panels, sums);
       for (int p = 0; p < kCount; p++) {
@@ -175,7 +168,8 @@ void run_task(const Plan& plan, int task, const float* scratch) {
   with_tile(*plan.product.matrix, [&]<class Tile>(Tile) {
     if (task < plan.bundles) return run_bundle<Tile>(plan, task, scratch);
     const int place = task + plan.bundles * (plan.abreast - 1);
-    const auto run = plan.expands ? run_stripe<Int16Tile<false>, Int16Tile<kCanSqueeze, true>> : run_stripe<Tile>;
+    const auto run = plan.expands ? run_stripe<Int16Tile<kSqueezed, Copy::reads>, Int16Tile<kSqueezed, Copy::makes>>
+                                  : run_stripe<Tile>;
     run(plan, place / plan.stripes.parts, place % plan.stripes.parts, scratch);
   });
 }

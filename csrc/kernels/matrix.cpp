@@ -16,7 +16,8 @@ Place locate(const Matrix& matrix, int row) {
 
 Int16Row int16_row(const Matrix& matrix, int row) {
   const Place place = locate(matrix, row);
-  return {matrix.panel(place.panel), place.side, place.lane, matrix.inputs, matrix.is_squeezed()};
+  return {matrix.header(place.panel), matrix.panel(place.panel), matrix.plane_bytes,
+          place.side, place.lane, matrix.inputs, matrix.octets()};
 }
 
 void write_int16_rows(const Matrix& matrix, int first, const Slice& slice, int begin, int end) {
@@ -37,11 +38,12 @@ void write_header(uint8_t* start, Place place, const uint8_t* scale, uint8_t zer
 
 // Writes a row's weights for inputs [begin, end), which lie in one group.
 template <Format F>
-void write_weights(uint8_t* weights, Place place, const uint8_t* values, size_t begin, size_t end) {
+void write_weights(uint8_t* weights, size_t plane_bytes, Place place, const uint8_t* values, size_t begin, size_t end) {
   for (size_t k = begin; k < end; k++) {
     const size_t bit = Group<F>::bit(k, place.side, place.lane);
-    if constexpr (bits_of(F) == 4) weights[bit / 8] |= (values[k] & 15) << bit % 8;
-    else std::memcpy(weights + bit / 8, values + k * bits_of(F) / 8, bits_of(F) / 8);
+    uint8_t* to = weights + dealt(bit / 8, planes_of(F), plane_bytes);
+    if constexpr (bits_of(F) == 4) *to |= (values[k] & 15) << bit % 8;
+    else std::memcpy(to, values + k * bits_of(F) / 8, bits_of(F) / 8);
   }
 }
 
@@ -51,16 +53,16 @@ void write_some_rows(const Matrix& matrix, int first, const Slice& slice, int be
   constexpr size_t kValueBytes = ceil_div(bits_of(F), 8);
   for (int group = 0; group < matrix.groups(); group++) {
     const int base = group * matrix.group, size = std::min(matrix.group, matrix.inputs - base);
+    const size_t before = matrix.bytes_before(base);
     for (int k = 0; k < size; k += kStretch) {
       for (int row = begin; row < end; row++) {
         const Place place = locate(matrix, first + row);
-        uint8_t* start = matrix.panel(place.panel) + group * matrix.group_bytes();
         if (!is_float(F) && k == 0) {
           const size_t at = size_t(row) * matrix.groups() + group;
-          write_header<F>(start, place, slice.scales + at * (is_fp4(F) ? 1 : 4), slice.zeros[at]);
+          write_header<F>(matrix.header(place.panel, group), place, slice.scales + at * (is_fp4(F) ? 1 : 4), slice.zeros[at]);
         }
         const uint8_t* values = slice.values + (size_t(row) * matrix.inputs + base) * kValueBytes;
-        write_weights<F>(start + header_bytes(F), place, values, k, std::min(size, k + kStretch));
+        write_weights<F>(matrix.panel(place.panel) + before, matrix.plane_bytes, place, values, k, std::min(size, k + kStretch));
       }
     }
   }
@@ -83,7 +85,7 @@ void Matrix::read_row(int row, float* out) const {
   const Place place = locate(*this, row);
   with_format(format, [&](auto f) {
     for (int index = 0; index < groups(); index++) {
-      const Group<f()> weights(panel(place.panel) + index * group_bytes());
+      const Group<f()> weights(header(place.panel, index), panel(place.panel) + bytes_before(index * group), plane_bytes);
       for (int k = 0; k < std::min(group, inputs - index * group); k++) {
         *out++ = (place.side ? weights.decode(k, 1) : weights.decode(k, 0))[place.lane];
       }

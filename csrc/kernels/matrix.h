@@ -3,7 +3,8 @@
 //
 // Outputs are grouped into panels of two vectors. A panel holds, for each input in turn, the
 // weights of its outputs, so the matmul reads it front to back and each lane is one output.
-// In a quantised panel, each group of inputs comes after its scales and zeros.
+// The panels follow each other in every plane. After the planes come the headers: for each panel and
+// each group of its inputs, their scales and zeros.
 #pragma once
 
 #include <memory>
@@ -32,6 +33,8 @@ constexpr int bits_of(Format f) {
 constexpr int block_of(Format f) { return is_float(f) ? 1 : is_fp4(f) ? 16 : 32; }
 // Of one input's weights in a panel.
 constexpr int input_bytes(Format f) { return kPanelWidth * bits_of(f) / 8; }
+// One for each piece of a block, or of half a block.
+constexpr int planes_of(Format f) { return kHasPlanes && is_integer(f) ? std::min<int>(4, block_of(f) * input_bytes(f) / kPieceBytes) : 1; }
 constexpr int scale_bytes(Format f) { return is_float(f) ? 0 : is_fp4(f) ? 1 : f == Format::int4 ? 2 : 4; }
 constexpr int header_bytes(Format f) { return kPanelWidth * (scale_bytes(f) + has_zeros(f)); }
 
@@ -53,14 +56,15 @@ STANCHION_INLINE void with_format(Format format, Body body) {
 template <Format F>
 struct Group {
   const uint8_t* weights;
+  size_t plane_bytes;
   Vec scales[2];
   Ints zeros[2];
 
-  STANCHION_INLINE explicit Group(const uint8_t* start) : weights(start + header_bytes(F)) {
+  STANCHION_INLINE Group(const uint8_t* header, const uint8_t* first, size_t plane_bytes) : weights(first), plane_bytes(plane_bytes) {
     if (is_float(F)) return;
     STANCHION_UNROLL for (int side = 0; side < 2; side++) {
-      scales[side] = read_scales(start + side * kLanes * scale_bytes(F));
-      const uint8_t* stored_zeros = start + kPanelWidth * scale_bytes(F) + side * kLanes;
+      scales[side] = read_scales(header + side * kLanes * scale_bytes(F));
+      const uint8_t* stored_zeros = header + kPanelWidth * scale_bytes(F) + side * kLanes;
       zeros[side] = has_zeros(F) ? widen(load_as<Octets>(stored_zeros)) : Ints{} + kFp4Zero;
     }
   }
@@ -75,7 +79,7 @@ struct Group {
     }
   }
 
-  // Where input k's weight for a lane begins, in bits from `weights`.
+  // Where input k's weight for a lane begins, in bits from `weights` before they are dealt out.
   static constexpr size_t bit(size_t k, int side, int lane) {
     const int slot = side * kLanes + lane;
     if (F == Format::bfloat16) return (k * kLanes + lane) * 32 + side * 16;
@@ -86,7 +90,7 @@ struct Group {
 
   // The levels of inputs k to k + 3, one to a byte. k is a multiple of 4.
   STANCHION_INLINE Words quad(size_t k, int side) const {
-    const Words words = load_as<Words>(weights + bit(k, side, 0) / 32 * 4);
+    const Words words = load_as<Words>(weights + dealt(bit(k, side, 0) / 32 * 4, planes_of(F), plane_bytes));
     const Words codes = bits_of(F) == 4 ? words >> k % 8 & 0x0f0f0f0f : words;
     return is_fp4(F) ? look_up(kFp4Levels, codes) : codes;
   }
@@ -125,7 +129,9 @@ struct Matrix {
   bool gated;
   int group;          // inputs that share a scale; all of them in a float format
   bool round_inputs;  // for dot products: to 8 bits for integers, and with float weights to 16
-  size_t panel_bytes = bytes_before(inputs);
+  size_t panel_bytes = bytes_before(inputs);  // in each plane
+  size_t plane_bytes = panels() * panel_bytes;
+  size_t panel_header_bytes = is_int16() ? 2 * sizeof(Vec) : size_t(groups()) * header_bytes(format);
   void* data = nullptr;         // bytes() long and zeroed, so that spare lanes and inputs are 0
   const float* bias = nullptr;  // one per stored row, or null
   const float* factors = nullptr;  // one per stored row, for its finished sum, or null
@@ -141,20 +147,22 @@ struct Matrix {
   int panels() const { return ceil_div(outputs, outputs_per_panel()); }
   int stored_rows() const { return gated ? 2 * outputs : outputs; }
   int groups() const { return ceil_div(inputs, group); }
-  size_t group_bytes() const { return header_bytes(format) + size_t(group) * input_bytes(format); }
   bool is_int16() const { return is_float(format) && round_inputs; }
   bool is_squeezed() const { return is_int16() && format == Format::bfloat16 && kCanSqueeze; }
-  size_t lead_bytes() const { return is_int16() ? kInt16HeaderBytes : 0; }  // before any input's weights
-  // Of a panel that had only so many inputs.
+  OctetLayout octets() const { return is_squeezed() ? kSqueezed : kPlain; }
+  int planes() const { return is_int16() ? octets().planes : planes_of(format); }
+  // In each plane, of a panel that had only so many inputs.
   size_t bytes_before(int input) const {
-    if (is_int16()) return int16_panel_bytes(input, is_squeezed());
-    const size_t headers = ceil_div(input, group), padded = round_up(input, block_of(format));
-    return headers * header_bytes(format) + padded * input_bytes(format);
+    return is_int16() ? octets().bytes(input) : size_t(round_up(input, block_of(format))) * input_bytes(format) / planes();
   }
   // A chain of sums can pause only at a multiple of this many inputs.
   int grain() const { return std::min(inputs, is_float(format) ? kInt16Block : group); }
-  size_t bytes() const { return panels() * panel_bytes; }
+  // A tile that unsqueezes reads ahead, up to a piece past the headers.
+  size_t bytes() const { return planes() * plane_bytes + panels() * panel_header_bytes + is_squeezed() * kPieceBytes; }
   uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + index * panel_bytes; }
+  uint8_t* header(int index, int of_group = 0) const {
+    return panel(0) + planes() * plane_bytes + index * panel_header_bytes + size_t(of_group) * header_bytes(format);
+  }
 
   // Rows are numbered as in a checkpoint, gates first.
   void write_rows(Pool& pool, int first, const Slice& slice) const;

@@ -4,8 +4,8 @@
 //   inputs   slabs, narrow enough that a band's packed inputs for one of them stay in the cache
 //   outputs  panels, in stripes. A slab meets all of a stripe before the next slab meets any
 //
-// A task is one band of one stripe, or a bundle of panels. Few rows wait for memory, and a core reads
-// several streams faster than one. Bundle i has panels i, i + bundles, ..., so its streams run on in the next.
+// A task is one band of one stripe, or a bundle of panels that are read abreast. Bundle i has panels
+// i, i + bundles, ..., so its streams run on in the next.
 #pragma once
 
 #include "linear.h"
@@ -26,6 +26,8 @@ struct Plan {
   // The product's first tile is shorter for it, to free registers. With several bands, that matters little.
   static constexpr int kRowsForExpanding = 2;
   static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
+  // With few rows, one panel is too little work to repay a task.
+  static constexpr int kThinStripe = 4;
 
   // Threads come here for each panel, so what takes a division is worked out once.
   struct Cut {
@@ -65,7 +67,8 @@ struct Plan {
     const int to_fit = int((ceil_div(rows, bands) * row_floats - 1) / kCachedFloats + 1);
     const int slabs = tiles.parts == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
     slab_width = round_up(ceil_div(matrix.inputs, slabs), matrix.grain());
-    stripes = {panels, pauses() ? std::min(panels, round_up(ceil_div(panels, kWidestStripe), enough_tasks)) : panels};
+    const int widest = pauses() ? kWidestStripe : rows < kThinnestBand && abreast == 1 ? kThinStripe : 1;
+    stripes = {panels, std::min(panels, round_up(ceil_div(panels, widest), enough_tasks))};
     bundles = abreast > 1 && panels / abreast >= enough_tasks ? panels / abreast / threads * threads : 0;
   }
 

@@ -12,44 +12,47 @@
 
 namespace STANCHION_ISA {
 
-// Zen 3 reads several streams faster than one. Zen 5, which has the wider vectors, does not.
-constexpr int kMostAbreast = kLanes >= 16 ? 1 : 4;
 // Of packed inputs, which may have left the second-level cache.
 constexpr size_t kInputsAheadBytes = 3072;
 // Of integer weights, on their way from the second-level cache to the first.
 constexpr size_t kWeightsAheadBytes = 1024;
+constexpr size_t kHeadersAheadBytes = 1024;
 
 // Some consecutive inputs. Their products go on from the sums of those before.
 struct Slab {
   int begin, end;
 };
 
-// A slab of some panels that are read side by side, and what to fetch meanwhile: from `ahead` bytes
-// past the start of each, `stride` more bytes for each 32 inputs.
+// A slab of one panel, or of a bundle's. Its streams are the panel's planes, or the bundle's panels.
+// Meanwhile each is fetched from `ahead` bytes past its start, by `stride` more bytes for each 32 inputs.
 struct Panels {
   Slab slab;
-  const uint8_t* starts[kMostAbreast];
+  const uint8_t* header;  // of the slab's first group
+  const uint8_t* start;   // of the first stream
+  size_t apart;           // from one stream to the next
   ptrdiff_t ahead;
   size_t stride;
-  bool has_streams = false;  // see streams.h
-  uint8_t* copy = nullptr;   // see Int16Tile
+  bool has_page_streams = false;  // see streams.h
+  uint8_t* copy = nullptr;        // see Copy
 
-  STANCHION_INLINE void fetch(int panel, size_t bytes) const {
-    if (has_streams) prefetch_side_by_side(starts[panel] + ahead, bytes);
-    else prefetch(starts[panel] + ahead, bytes);
+  // The next `bytes` of each stream, which are at most `Most`.
+  template <int Streams, size_t Most>
+  STANCHION_INLINE void fetch(size_t bytes) {
+    const uint8_t* first = start + std::exchange(ahead, ahead + bytes);
+    if (Streams == 1 && has_page_streams) return prefetch_side_by_side(first, bytes);
+    STANCHION_UNROLL for (size_t line = 0; line < Most; line += 64) {
+      if (line > 0 && line >= bytes) return;
+      STANCHION_UNROLL for (int stream = 0; stream < Streams; stream++) prefetch(first + stream * apart + line);
+    }
   }
 
-  // make(start) for each of the first `Count`.
-  template <int Count, class Make>
-  STANCHION_INLINE auto each(Make make) const {
-    return [&]<int... Index>(std::integer_sequence<int, Index...>) {
-      return std::array{make(starts[Index])...};
-    }(std::make_integer_sequence<int, Count>{});
-  }
+  template <Format F>
+  STANCHION_INLINE Group<F> group(size_t offset = 0) const { return {header, start + offset, apart}; }
 
-  template <Format F, int Count>
-  STANCHION_INLINE auto groups(size_t offset) const {
-    return each<Count>([=](const uint8_t* start) { return Group<F>(start + offset); });
+  template <Format F>
+  STANCHION_INLINE void next_group() {
+    prefetch(header + kHeadersAheadBytes, header_bytes(F));
+    header += header_bytes(F);
   }
 };
 
@@ -69,8 +72,9 @@ struct FloatTile {
   static constexpr int kRows = kRegisters == 32 ? 12 : 6;
   static constexpr int kBlock = 16;
 
-  // Panels to read at once, if a product has only so many rows. Their totals fit the registers.
-  static constexpr int abreast(int rows) { return std::min(kMostAbreast, !is_float(F) || rows > 2 ? 1 : 4 / rows); }
+  // Panels to read at once, if a product has only so many rows. Planes would not do, since so few
+  // totals would each wait for their own last sum.
+  static constexpr int abreast(int rows) { return kHasPlanes && is_float(F) && rows <= 2 ? 4 / rows : 1; }
 
   static size_t floats_per_row(int inputs) { return round_up(inputs, kBlock); }
 
@@ -93,17 +97,18 @@ struct FloatTile {
     }
     x += slab.begin * Rows;
     const size_t step = (panels.stride + 31) / 32;
-    size_t offset = 0;
-    for (int base = slab.begin; base < slab.end; base += matrix.group, offset += matrix.group_bytes()) {
-      const auto groups = panels.groups<F, Count>(offset);
+    for (int base = slab.begin; base < slab.end; base += matrix.group, panels.next_group<F>()) {
+      const size_t offset = size_t(base - slab.begin) * input_bytes(F) / planes_of(F);
+      const auto groups = [&]<int... Panel>(std::integer_sequence<int, Panel...>) {
+        return std::array{panels.group<F>(offset + Panel * panels.apart)...};
+      }(std::make_integer_sequence<int, Count>{});
       const size_t size = std::min(matrix.group, slab.end - base);
       for (size_t block = 0; block < size; block += kBlock, x += (Rows - 1) * kBlock) {
         const size_t end = std::min(block + kBlock, size);
         prefetch(x + kInputsAheadBytes / sizeof *x, Rows * kBlock);
-        _Pragma("GCC unroll 1") for (size_t k = block; k < end; k++, x++, panels.ahead += step) {
+        _Pragma("GCC unroll 1") for (size_t k = block; k < end; k++, x++) {
+          panels.fetch<Count * planes_of(F), input_bytes(F) / planes_of(F)>(step);
           STANCHION_UNROLL for (int p = 0; p < Count; p++) {
-            if (panels.has_streams) panels.fetch(p, step);
-            else prefetch(panels.starts[p] + panels.ahead, input_bytes(F));
             const Vec left_weights = groups[p].decode(k, 0), right_weights = groups[p].decode(k, 1);
             STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
               const Vec input = splat(x[row * kBlock]);
@@ -118,17 +123,18 @@ struct FloatTile {
   }
 };
 
+// In a band of several tiles, the first makes a plain copy of a squeezed panel, and the rest read that.
+enum class Copy { none, makes, reads };
+
 // Inputs rounded to 16 bits. A block has each row's levels, and the scales follow the last block.
 // The finished sums still lack their panel's scales.
-//
-// One that `Expands` leaves a plain copy of its squeezed weights, for the tiles after it.
-template <bool IsSqueezed, bool Expands = false>
+template <OctetLayout Stored, Copy Use = Copy::none>
 struct Int16Tile {
   static constexpr int kRows = FloatTile<Format::float32>::kRows;
   static constexpr int kWords = kInt16Block / 2;
+  static constexpr OctetLayout kRead = Use == Copy::reads ? kExpanded : Stored;
 
-  // A panel's totals are needed only once an octet, so they may wait in memory.
-  static constexpr int abreast(int rows) { return rows > (IsSqueezed ? 3 : 6) ? 1 : kMostAbreast; }
+  static constexpr int abreast(int) { return 1; }
 
   static size_t floats_per_row(int inputs) {
     const int blocks = ceil_div(inputs, kInt16Block);
@@ -143,41 +149,44 @@ struct Int16Tile {
     }
   }
 
-  template <int Rows, int Count = 1>
+  template <int Rows>
   static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, const Panels& given, Vec (*out)[2]) {
     Panels panels = given;
     const int skipped = panels.slab.begin / kInt16Block * Rows;
     const float* scales = x + ceil_div(matrix.inputs, kInt16Block) * Rows * kWords + skipped;
     x += skipped * kWords;
     const size_t step = (panels.stride + 3) / 4;
-    size_t offset = 0;
-    start_sums<Count * Rows>(panels.slab, out);
+    const uint8_t* octet = Use == Copy::reads ? panels.copy : panels.start;
+    // Unsqueezing takes long, so with registers to spare it runs a pair ahead.
+    constexpr bool kReadsAhead = kRead.is_squeezed && 2 * Rows + 6 <= kRegisters;
+    const auto read = [&](int pair) { return read_pair<kRead>(octet + pair / 4 * kRead.bytes(), panels.apart, pair % 4); };
+    start_sums<Rows>(panels.slab, out);
     for (int rest = panels.slab.end - panels.slab.begin; rest > 0; rest -= kInt16Block, x += Rows * kWords, scales += Rows) {
-      Ints left[Count * Rows] = {}, right[Count * Rows] = {};
+      Ints left[Rows] = {}, right[Rows] = {};
+      Sides next = read(0);
       const float *words = x, *end = x + ceil_div(std::min(rest, kInt16Block), 2), *later = x + Rows * kWords;
       _Pragma("GCC unroll 1") for (; words < end; words += kOctet / 2, later += Rows * kOctet / 2) {
         STANCHION_UNROLL for (int line = 0; line < Rows / 4; line++) prefetch<1>(later + 16 * line);
-        STANCHION_UNROLL for (int p = 0; p < Count; p++) {
-          panels.fetch(p, step);
-          STANCHION_UNROLL for (int pair = 0; pair < kOctet / 2; pair++) {
-            const Sides weights = read_pair<IsSqueezed>(panels.starts[p] + offset, pair);
-            if (Expands) {
-              for (const Words side : parted(weights)) store_as(panels.copy, side), panels.copy += sizeof side;
-            }
-            STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
-              const Words input = splat_word(words + row * kWords + pair);
-              left[p * Rows + row] = dot_pairs(input, weights[0], left[p * Rows + row]);
-              right[p * Rows + row] = dot_pairs(input, weights[1], right[p * Rows + row]);
-            }
+        panels.fetch<Stored.planes, Stored.bytes()>(step);
+        STANCHION_UNROLL for (int pair = 0; pair < kOctet / 2; pair++) {
+          const Sides weights = kReadsAhead ? std::exchange(next, read(pair + 1)) : read(pair);
+          if (kReadsAhead) compute_now(next[0]), compute_now(next[1]);
+          if (Use == Copy::makes) {
+            for (const Words side : parted(weights)) store_as(panels.copy, side), panels.copy += sizeof side;
+          }
+          STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
+            const Words input = splat_word(words + row * kWords + pair);
+            left[row] = dot_pairs(input, weights[0], left[row]);
+            right[row] = dot_pairs(input, weights[1], right[row]);
           }
         }
-        offset += octet_bytes(IsSqueezed), panels.ahead += step;
+        octet += kRead.bytes();
       }
       forget_memory();
-      STANCHION_UNROLL for (int i = 0; i < Count * Rows; i++) {
-        if (IsSqueezed) right[i] = Ints(Words(right[i]) - Words(left[i]));  // the sum of both may have wrapped
-        out[i][0] = fma(to_float(left[i]), splat(scales[i % Rows]), out[i][0]);
-        out[i][1] = fma(to_float(right[i]), splat(scales[i % Rows]), out[i][1]);
+      STANCHION_UNROLL for (int i = 0; i < Rows; i++) {
+        if (kRead.is_squeezed) right[i] = Ints(Words(right[i]) - Words(left[i]));  // the sum of both may have wrapped
+        out[i][0] = fma(to_float(left[i]), splat(scales[i]), out[i][0]);
+        out[i][1] = fma(to_float(right[i]), splat(scales[i]), out[i][1]);
       }
     }
   }
@@ -190,7 +199,7 @@ struct IntegerTile {
   static constexpr int kRows = kLanes == 16 ? 8 : kRegisters == 32 ? 6 : 4;
   static constexpr int kBlock = block_of(F);
 
-  static constexpr int abreast(int rows) { return rows <= 2 ? kMostAbreast : 1; }
+  static constexpr int abreast(int) { return 1; }
 
   struct __attribute__((may_alias)) Block {
     int8_t levels[kBlock];
@@ -242,35 +251,32 @@ struct IntegerTile {
     block.sum = fold(total, [](auto a, auto b) { return a + b; });
   }
 
-  template <int Rows, int Count = 1>
+  template <int Rows>
   static STANCHION_KERNEL void multiply(const float* tile, const Matrix& matrix, const Panels& given, Vec (*out)[2]) {
+    constexpr size_t kBlockBytes = kBlock * input_bytes(F) / planes_of(F);  // in each plane
     Panels panels = given;
     const Block* x = reinterpret_cast<const Block*>(tile) + panels.slab.begin / kBlock * Rows;
-    const size_t step = panels.stride * kBlock / 32, group_bytes = matrix.group_bytes();
-    const int end = panels.slab.end, group = matrix.group;
+    const size_t step = panels.stride * kBlock / 32;
+    const int end = panels.slab.end, width = matrix.group;
     size_t offset = 0;
-    start_sums<Count * Rows>(panels.slab, out);
-    for (int base = panels.slab.begin; base < end; base += group, offset += group_bytes) {
-      auto groups = panels.groups<F, Count>(offset);
-      Vec sums[Count * Rows][2];
-      STANCHION_UNROLL for (int i = 0; i < 2 * Count * Rows; i++) {
-        sums[i / 2][i % 2] = to_float(groups[i / 2 / Rows].zeros[i % 2]) * x[i / 2 % Rows].minus_group_sum;
+    start_sums<Rows>(panels.slab, out);
+    for (int base = panels.slab.begin; base < end; base += width, panels.next_group<F>()) {
+      Vec sums[Rows][2];
+      STANCHION_UNROLL for (int i = 0; i < 2 * Rows; i++) {
+        sums[i / 2][i % 2] = to_float(panels.group<F>().zeros[i % 2]) * x[i / 2].minus_group_sum;
       }
       if (Rows > 3) forget_memory();
-      for (int left = std::min(group, end - base); left > 0; left -= kBlock, x += Rows, panels.ahead += step) {
-        STANCHION_UNROLL for (int p = 0; p < Count; p++) {
-          panels.fetch(p, step);
-          add_block<Rows>(x, groups[p], sums + p * Rows);
-          groups[p].weights += kBlock * input_bytes(F);
-        }
+      for (int left = std::min(width, end - base); left > 0; left -= kBlock, x += Rows, offset += kBlockBytes) {
+        panels.fetch<planes_of(F), kBlockBytes>(step);
+        add_block<Rows>(x, panels.group<F>(offset), sums);
         STANCHION_UNROLL for (size_t line = 0; Rows > 3 && line < Rows * sizeof(Block); line += 64) {
           prefetch<1>(reinterpret_cast<const uint8_t*>(x + 4 * Rows) + line);
         }
       }
       if (Rows > 3) forget_memory();
-      groups = panels.groups<F, Count>(offset);  // read again, for the same reason
-      STANCHION_UNROLL for (int i = 0; i < 2 * Count * Rows; i++) {
-        out[i / 2][i % 2] = fma(sums[i / 2][i % 2], groups[i / 2 / Rows].scales[i % 2], out[i / 2][i % 2]);
+      const Group<F> group = panels.group<F>();
+      STANCHION_UNROLL for (int i = 0; i < 2 * Rows; i++) {
+        out[i / 2][i % 2] = fma(sums[i / 2][i % 2], group.scales[i % 2], out[i / 2][i % 2]);
       }
     }
   }
@@ -297,7 +303,7 @@ struct IntegerTile {
 
 template <class Body>
 void with_tile(const Matrix& matrix, Body body) {
-  if (matrix.is_int16()) return matrix.is_squeezed() ? body(Int16Tile<kCanSqueeze>{}) : body(Int16Tile<false>{});
+  if (matrix.is_int16()) return matrix.is_squeezed() ? body(Int16Tile<kSqueezed>{}) : body(Int16Tile<kPlain>{});
   with_format(matrix.format, [&](auto format) {
     if constexpr (is_integer(format())) {
       if (matrix.round_inputs) return body(IntegerTile<format()>{});

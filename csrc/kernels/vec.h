@@ -303,6 +303,13 @@ struct Dot {
 
 STANCHION_INLINE Words splat_word(const void* from) { return Words{} + load_as<uint32_t>(from); }
 
+// Has it computed by this point. GCC would put that off until its first use.
+STANCHION_INLINE void compute_now([[maybe_unused]] Words& value) {
+#if defined(STANCHION_AVX512) || defined(STANCHION_AVX2)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
 // One of a word's two bfloat16s.
 STANCHION_INLINE Vec widen_half(Words pair, int half) { return Vec(half ? pair & 0xffff0000 : pair << 16); }
 
