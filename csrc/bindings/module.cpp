@@ -27,7 +27,8 @@ Draw read_draw(nb::handle row, int vocabulary) {
             packed_field<int32_t>(row, "history"),
             packed_field<int32_t>(sampler, "bias_ids"),
             packed_field<float>(sampler, "bias_values"),
-            packed_field<uint8_t>(row, "mask")};
+            packed_field<uint8_t>(row, "mask"),
+            field<bool>(sampler, "wants_logprobs")};
   draw.history = draw.history.first(std::min(draw.history.size(), size_t(draw.position)));
   const auto is_token = [&](int id) { return 0 <= id && id < vocabulary; };
   require((draw.target == kSample || is_token(draw.target)) &&

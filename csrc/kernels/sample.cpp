@@ -16,11 +16,12 @@ constexpr auto better = [](const Candidate& a, const Candidate& b) {
   return a.value > b.value || (a.value == b.value && a.id < b.id);
 };
 
-// Calls visit(id) in order for each value above `floor`, which `visit` may raise.
-template <class Visit>
-void scan_above(const float* values, int count, const float& floor, Visit visit) {
+// Calls visit(id) in order for each value above `floor`, which `visit` may raise. The vector from i on is
+// passed over unless may_matter(i).
+template <class Visit, class Filter>
+void scan_above(const float* values, int count, const float& floor, Visit visit, Filter may_matter) {
   for (int i = 0; i < count; i += kLanes) {
-    if (!any_greater(load_first(values + i, count - i, -kInfinity), splat(floor))) continue;
+    if (!any_greater(load_first(values + i, count - i, -kInfinity), splat(floor)) || !may_matter(i)) continue;
     for (int id = i; id < std::min(count, i + kLanes); id++) {
       if (values[id] > floor) visit(id);
     }
@@ -35,10 +36,11 @@ void keep_best(const float* values, int count, size_t k, float floor, Candidates
     floor = best.back().value;
   };
   best.clear();
-  scan_above(values, count, floor, [&](int id) {
+  const auto keep = [&](int id) {
     best.push_back({values[id], id});
     if (best.size() == 2 * k) trim();
-  });
+  };
+  scan_above(values, count, floor, keep, [](int) { return true; });
   if (best.size() > k) trim();
 }
 
@@ -97,14 +99,11 @@ class Race {
     using Longs = uint64_t __attribute__((vector_size(sizeof(Words))));
     Longs evens;
     for (int lane = 0; lane < kLanes / 2; lane++) evens[lane] = counter(2 * lane);
-    for (int i = 0; i < count; i += kLanes, evens += kLanes * kOdd) {
-      if (!any_greater(load(weights + i), splat(floor))) continue;
-      const Ints leading = Ints(scramble(evens) >> 40 | scramble(evens + kOdd) >> 40 << 32);
-      if (!any_greater(load(weights + i), to_float(leading) * float(best_ * 0x1p-24 * kSlack))) continue;
-      for (int id = i; id < i + kLanes; id++) {
-        if (weights[id] > floor) enter({weights[id], id});
-      }
-    }
+    scan_above(weights, count, floor, [&](int id) { enter({weights[id], id}); }, [&](int i) {
+      const Longs even = evens + i * kOdd;
+      const Ints leading = Ints(scramble(even) >> 40 | scramble(even + kOdd) >> 40 << 32);
+      return any_greater(load(weights + i), to_float(leading) * float(best_ * 0x1p-24 * kSlack));
+    });
     return winner_;
   }
 
@@ -155,36 +154,42 @@ void apply_mask(float* scores, int vocabulary, std::span<const uint8_t> mask) {
   }
 }
 
+// The logits with the draw's bias, penalties and mask, in `room` if it has any of those.
+const float* adjusted(const float* logits, int vocabulary, const Draw& draw, float* room) {
+  if (draw.bias_ids.empty() && draw.history.empty() && draw.mask.empty()) return logits;
+  std::copy_n(logits, vocabulary, room);
+  for (size_t i = 0; i < draw.bias_ids.size(); i++) room[draw.bias_ids[i]] += draw.bias_values[i];
+  penalise(room, vocabulary, draw);
+  apply_mask(room, vocabulary, draw.mask);
+  return room;
+}
+
 int sample(const float* logits, int vocabulary, const Draw& draw, Candidates& candidates) {
   thread_local Scratch scratch;
   const int padded = round_up(vocabulary, kLanes);
-  float* scores = scratch.floats(padded);
-  std::fill(std::copy_n(logits, vocabulary, scores), scores + padded, -kInfinity);
-  for (size_t i = 0; i < draw.bias_ids.size(); i++) scores[draw.bias_ids[i]] += draw.bias_values[i];
-  penalise(scores, vocabulary, draw);
-  apply_mask(scores, vocabulary, draw.mask);
-
+  float* weights = scratch.floats(padded);
+  const float* scores = adjusted(logits, vocabulary, draw, weights);
   if (draw.temperature == 0 || draw.top_k == 1) {
-    keep_best(scores, padded, 1, -kInfinity, candidates);
+    keep_best(scores, vocabulary, 1, -kInfinity, candidates);
     return candidates.empty() ? kNoToken : candidates[0].id;
   }
-  const float peak = maximum(scores, padded), inverse_temperature = float(1 / draw.temperature);
+  const float peak = maximum(scores, vocabulary), inverse_temperature = float(1 / draw.temperature);
   if (peak == -kInfinity) return kNoToken;
   const auto weigh = [=](Vec score) { return exp((score - peak) * inverse_temperature); };
   // The best weight is 1, so min_p is a bound on the weight itself.
   const float floor = std::nextafter(float(draw.min_p), 0.0f);
   std::span<Candidate> kept;
   if (draw.top_k > 0) {
-    keep_best(scores, padded, draw.top_k, -kInfinity, candidates);
+    keep_best(scores, vocabulary, draw.top_k, -kInfinity, candidates);
     for (Candidate& each : candidates) each.value = weigh(splat(each.value))[0];
     std::erase_if(candidates, [=](Candidate each) { return !(each.value > floor); });
     kept = candidates;
   } else {
-    for (int i = 0; i < padded; i += kLanes) store(scores + i, weigh(load(scores + i)));
-    if (draw.top_p >= 1) return Race(draw).above(scores, padded, floor);
+    for (int i = 0; i < padded; i += kLanes) store(weights + i, weigh(load_first(scores + i, vocabulary - i, -kInfinity)));
+    if (draw.top_p >= 1) return Race(draw).above(weights, padded, floor);
     thread_local Candidates room;
     room.resize(padded);
-    kept = keep_above(scores, padded, floor, room.data());
+    kept = keep_above(weights, padded, floor, room.data());
   }
   return Race(draw).among(draw.top_p < 1 ? keep_nucleus(kept, draw.top_p) : kept);
 }
@@ -204,15 +209,12 @@ int count_above(const float* values, int count, float floor) {
 Drawn draw_token(const float* logits, int vocabulary, const Draw& draw) {
   thread_local Candidates candidates;
   Drawn drawn;
-  const float peak = maximum(logits, vocabulary);
-  const float total = sum(vocabulary, [&](int i) {
-    const Vec logit = load_first(logits + i, vocabulary - i, std::numeric_limits<float>::lowest());
-    return exp(logit - peak) + logit * 0.0f;  // the product turns an infinite logit into NaN
-  });
-  if (!std::isfinite(total)) return drawn;
+  if (!std::isfinite(magnitude_of(logits, vocabulary))) return drawn;
   drawn.token = draw.target == kSample ? sample(logits, vocabulary, draw, candidates) : draw.target;
-  if (drawn.token == kNoToken) return drawn;
+  if (drawn.token == kNoToken || !draw.wants_logprobs) return drawn;
 
+  const float peak = maximum(logits, vocabulary);
+  const float total = sum(vocabulary, [&](int i) { return exp(load_first(logits + i, vocabulary - i, -kInfinity) - peak); });
   const double normaliser = peak + log(total);
   const auto logprob = [&](int id) {
     return float(std::max(logits[id] - normaliser, double(std::numeric_limits<float>::lowest())));

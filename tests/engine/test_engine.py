@@ -81,3 +81,20 @@ def test_a_grammar_is_reserved_for_and_only_running_choices_hold_its_state(tiny)
         assert service.bytes_for(free) + own == service.bytes_for(jobs)
 
     with_engine(tiny, check)
+
+
+def test_logprobs_are_computed_only_for_a_request_that_asks_for_some(tiny):
+    async def check(engine):
+        async def drawn(**asked):
+            params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, **asked)
+            jobs = engine.admission.admit([[5, 6]], params, Options())
+            with engine.submit(jobs, lambda unread: None, None) as reply:
+                await reply.finished()
+                (choice,) = reply.choices()
+                return [*choice.prompt_scores, *choice.tokens]
+
+        bare, scored = await drawn(), await drawn(logprobs=0)
+        assert [(d.token, d.logprob) for d in bare] == [(d.token, 0) for d in scored]
+        assert all(d.logprob < 0 for d in [*scored, (await drawn(prompt_logprobs=0))[0]])
+
+    with_engine(tiny, check)

@@ -98,6 +98,7 @@ class Sampler:
     prompt_length: int = 0
     bias_ids: bytes = b""  # int32
     bias_values: bytes = b""  # float32
+    wants_logprobs: bool = True  # if not, a back end may leave them and the ranks at 0
 
     @property
     def reads_history(self) -> bool:

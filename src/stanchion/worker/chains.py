@@ -61,7 +61,8 @@ class Chain:
 
 
 def _for_a_draft(draw: Draw) -> Draw:
-    sampler = replace(draw.sampler, min_p=max(draw.sampler.min_p, LEAST_MIN_P))
+    min_p = max(draw.sampler.min_p, LEAST_MIN_P)
+    sampler = replace(draw.sampler, min_p=min_p, wants_logprobs=True)  # they are its confidence
     return Draw(sampler, draw.position, SAMPLE, 0, draw.history, b"", context=draw.context)
 
 

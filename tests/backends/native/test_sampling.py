@@ -89,6 +89,24 @@ def test_logprobs_and_ranks_are_raw_and_ties_go_to_the_lower_id(kernels):
 
 
 @pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 40}, {"top_p": 0.9}, {"temperature": 0}], ids=str
+)
+def test_a_draw_that_wants_no_logprobs_has_the_same_token_and_none_are_computed(kernels, settings):
+    logits, settings = np.random.default_rng(3).normal(size=1001), {"temperature": 1} | settings
+    scored, bare = (
+        draw_all(
+            kernels,
+            logits,
+            [make_draw(seed=i, wants_logprobs=wants, **settings) for i in range(50)],
+        )
+        for wants in (True, False)
+    )
+    assert bare == [Drawn(drawn.token, 0, 0, [], []) for drawn in scored]
+    assert all(drawn.logprob < 0 < drawn.rank for drawn in scored)
+
+
+@pytest.mark.parametrize("wants_logprobs", [True, False])
+@pytest.mark.parametrize(
     "logits, settings, token",
     [
         ([4, 3, 0], {"history": [0], "prompt_length": 1, "repetition_penalty": 1.3}, 0),
@@ -113,8 +131,8 @@ def test_logprobs_and_ranks_are_raw_and_ties_go_to_the_lower_id(kernels):
         ([1, -math.inf, 0], {"target": 0}, NOT_FINITE),
     ],
 )
-def test_penalties_masks_and_extremes(kernels, logits, settings, token):
-    assert draw(kernels, logits, **settings).token == token
+def test_penalties_masks_and_extremes(kernels, logits, settings, token, wants_logprobs):
+    assert draw(kernels, logits, wants_logprobs=wants_logprobs, **settings).token == token
 
 
 @pytest.mark.parametrize(
