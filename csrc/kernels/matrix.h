@@ -157,8 +157,7 @@ struct Matrix {
   }
   // A chain of sums can pause only at a multiple of this many inputs.
   int grain() const { return std::min(inputs, is_float(format) ? kInt16Block : group); }
-  // A tile that unsqueezes reads ahead, up to a piece past the headers.
-  size_t bytes() const { return planes() * plane_bytes + panels() * panel_header_bytes + is_squeezed() * kPieceBytes; }
+  size_t bytes() const { return planes() * plane_bytes + panels() * panel_header_bytes; }
   uint8_t* panel(int index) const { return static_cast<uint8_t*>(data) + index * panel_bytes; }
   uint8_t* header(int index, int of_group = 0) const {
     return panel(0) + planes() * plane_bytes + index * panel_header_bytes + size_t(of_group) * header_bytes(format);

@@ -157,8 +157,8 @@ struct Int16Tile {
     x += skipped * kWords;
     const size_t step = (panels.stride + 3) / 4;
     const uint8_t* octet = Use == Copy::reads ? panels.copy : panels.start;
-    // Unsqueezing takes long, so with registers to spare it runs a pair ahead.
-    constexpr bool kReadsAhead = kRead.is_squeezed && 2 * Rows + 6 <= kRegisters;
+    // Unsqueezing takes long, so a short tile starts it a pair early. Past a plane's end lies the next plane.
+    constexpr bool kReadsAhead = kRead.is_squeezed && kRead.planes > 1 && Rows < kRows;
     const auto read = [&](int pair) { return read_pair<kRead>(octet + pair / 4 * kRead.bytes(), panels.apart, pair % 4); };
     start_sums<Rows>(panels.slab, out);
     for (int rest = panels.slab.end - panels.slab.begin; rest > 0; rest -= kInt16Block, x += Rows * kWords, scales += Rows) {

@@ -305,8 +305,8 @@ STANCHION_INLINE Words splat_word(const void* from) { return Words{} + load_as<u
 
 // Has it computed by this point. GCC would put that off until its first use.
 STANCHION_INLINE void compute_now([[maybe_unused]] Words& value) {
-#if defined(STANCHION_AVX512) || defined(STANCHION_AVX2)
-  asm volatile("" : "+v"(value));
+#if defined(STANCHION_AVX2)
+  asm volatile("" : "+x"(value));
 #endif
 }
 
