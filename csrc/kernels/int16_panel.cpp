@@ -70,7 +70,8 @@ void Int16Row::read(float* out) const {
   for (int k = 0; k < inputs; k += 2) {
     const uint8_t* octet = panel + k / kOctet * layout.bytes();
     const int at = k % kOctet / 2;
-    const Sides sides = layout.is_squeezed ? parted(read_pair<kSqueezed>(octet, plane_bytes, at)) : read_pair<kPlain>(octet, plane_bytes, at);
+    const Sides sides = layout.is_squeezed ? parted(read_pair<kSqueezed>(octet, plane_bytes, at))
+                                           : read_pair<kPlain>(octet, plane_bytes, at);
     const uint32_t pair = sides[side][lane];
     out[k] = int16_t(pair) * scale;
     if (k + 1 < inputs) out[k + 1] = int16_t(pair >> 16) * scale;

@@ -5,9 +5,9 @@
 namespace STANCHION_ISA {
 namespace {
 
-// How far ahead of a lone tile the weights are fetched, in one stream and in each of several. From
-// further off, that would take over from the processor's own fetching.
-constexpr size_t kPrefetchBytes = 8192, kStreamPrefetchBytes = 1024;
+// How far ahead of a lone tile the weights are fetched: in one stream, in all of a panel's planes together, and
+// in each of a bundle's panels. From further off, the last two would hold up the processor's own fetching.
+constexpr size_t kPrefetchBytes = 8192, kPlanesPrefetchBytes = 3072, kBundlePrefetchBytes = 1024;
 
 // Some ranks of x * A^T, for a few rows that have one adapter.
 struct Shrink {
@@ -76,8 +76,9 @@ void pack_tile(const Plan& plan, int tile, float* scratch) {
 class Feed {
  public:
   Feed(const Plan& plan, int first_panel, int end_panel, Slab slab)
-      : matrix_(*plan.product.matrix), slab_(slab), last_panel_(end_panel - 1), first_group_(slab.begin ? slab.begin / matrix_.group : 0),
-        blocks_(ceil_div(slab.end - slab.begin, 32)), is_lone_(plan.band_tiles == 1) {
+      : matrix_(*plan.product.matrix), slab_(slab), last_panel_(end_panel - 1),
+        first_group_(slab.begin ? slab.begin / matrix_.group : 0), blocks_(ceil_div(slab.end - slab.begin, 32)),
+        is_lone_(plan.band_tiles == 1) {
     const bool is_last = slab.end == matrix_.inputs;
     const size_t after = is_last ? matrix_.panel_bytes : matrix_.bytes_before(slab.end);
     before_ = slab.begin ? matrix_.bytes_before(slab.begin) : 0;
@@ -90,7 +91,7 @@ class Feed {
     Panels panels{slab_, matrix_.header(panel, first_group_), start, matrix_.plane_bytes, 0, stride_};
     // Only a lone tile fetches pages side by side, since more need the first-level cache for their inputs.
     if (!is_lone_) panels.ahead = panel < last_panel_ ? matrix_.panel_bytes : next_slab_ - start;
-    else if (matrix_.planes() > 1) panels.ahead = kStreamPrefetchBytes;
+    else if (matrix_.planes() > 1) panels.ahead = kPlanesPrefetchBytes / matrix_.planes();
     else if (kHasPageStreams) panels.ahead = kStreamWindowBytes, panels.has_page_streams = true;
     else panels.ahead = kPrefetchBytes;
     return panels;
@@ -150,7 +151,8 @@ template <class Tile>
 void run_bundle(const Plan& plan, int index, const float* scratch) {
   const Matrix& matrix = *plan.product.matrix;
   const size_t stride = uint32_t(matrix.panel_bytes - 1) / ceil_div(matrix.inputs, 32) + 1;
-  const Panels panels{plan.slab(0), nullptr, matrix.panel(index), plan.bundles * matrix.panel_bytes, kStreamPrefetchBytes, stride};
+  const size_t apart = plan.bundles * matrix.panel_bytes;
+  const Panels panels{plan.slab(0), matrix.header(index), matrix.panel(index), apart, kBundlePrefetchBytes, stride};
   with_count<Tile::kRows>(plan.product.rows, [&](auto rows) {
     constexpr int kRows = rows(), kCount = Tile::abreast(kRows);
     if constexpr (kCount > 1) {

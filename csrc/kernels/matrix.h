@@ -33,8 +33,8 @@ constexpr int bits_of(Format f) {
 constexpr int block_of(Format f) { return is_float(f) ? 1 : is_fp4(f) ? 16 : 32; }
 // Of one input's weights in a panel.
 constexpr int input_bytes(Format f) { return kPanelWidth * bits_of(f) / 8; }
-// One for each piece of a block, or of half a block.
-constexpr int planes_of(Format f) { return kHasPlanes && is_integer(f) ? std::min<int>(4, block_of(f) * input_bytes(f) / kPieceBytes) : 1; }
+// A block is whole rounds of pieces, so each begins in the first plane.
+constexpr int planes_of(Format f) { return !kHasPlanes || !is_integer(f) ? 1 : is_fp4(f) ? 2 : 4; }
 constexpr int scale_bytes(Format f) { return is_float(f) ? 0 : is_fp4(f) ? 1 : f == Format::int4 ? 2 : 4; }
 constexpr int header_bytes(Format f) { return kPanelWidth * (scale_bytes(f) + has_zeros(f)); }
 

@@ -29,7 +29,7 @@ struct Plan {
   // With few rows, one panel is too little work to repay a task.
   static constexpr int kThinStripe = 4;
 
-  // Threads come here for each panel, so what takes a division is worked out once.
+  // Threads come here for each task, so what takes a division is worked out once.
   struct Cut {
     int parts = 0;
     int lack = 0;       // by which the first part is shorter
