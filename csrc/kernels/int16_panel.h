@@ -22,12 +22,14 @@ namespace STANCHION_ISA {
 constexpr int kOctet = 8;
 constexpr int kInt16Block = 256;  // inputs whose products are summed exactly
 
+using Int16Header = std::array<Vec, 2>;  // each side's scales
+
 constexpr bool kCanSqueeze = kLanes >= 8;  // the narrower builds have no instruction for dot_bytes
 
-// How octets lie in memory.
+// How octets lie in memory: each two vectors are a piece, and go to the next plane.
 struct OctetLayout {
   bool is_squeezed;
-  int planes = kHasPlanes ? pieces() : 1;
+  int planes = kWantsStreams ? pieces() : 1;
 
   constexpr int pieces() const { return is_squeezed ? 3 : 4; }
   // In each plane.
@@ -35,7 +37,7 @@ struct OctetLayout {
   constexpr size_t offset(int vector, size_t plane_bytes) const { return dealt(vector * sizeof(Words), planes, plane_bytes); }
 };
 
-constexpr OctetLayout kPlain{false}, kSqueezed{kCanSqueeze};
+constexpr OctetLayout kPlain{false}, kSqueezed{kCanSqueeze};  // alike in a build that cannot squeeze
 constexpr OctetLayout kExpanded{false, 1};  // a squeezed panel's copy, which stays in the cache
 
 // Signed bytes, by code.

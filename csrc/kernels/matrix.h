@@ -34,7 +34,7 @@ constexpr int block_of(Format f) { return is_float(f) ? 1 : is_fp4(f) ? 16 : 32;
 // Of one input's weights in a panel.
 constexpr int input_bytes(Format f) { return kPanelWidth * bits_of(f) / 8; }
 // A block is whole rounds of pieces, so each begins in the first plane.
-constexpr int planes_of(Format f) { return !kHasPlanes || !is_integer(f) ? 1 : is_fp4(f) ? 2 : 4; }
+constexpr int planes_of(Format f) { return !kWantsStreams || !is_integer(f) ? 1 : is_fp4(f) ? 2 : 4; }
 constexpr int scale_bytes(Format f) { return is_float(f) ? 0 : is_fp4(f) ? 1 : f == Format::int4 ? 2 : 4; }
 constexpr int header_bytes(Format f) { return kPanelWidth * (scale_bytes(f) + has_zeros(f)); }
 
@@ -131,7 +131,7 @@ struct Matrix {
   bool round_inputs;  // for dot products: to 8 bits for integers, and with float weights to 16
   size_t panel_bytes = bytes_before(inputs);  // in each plane
   size_t plane_bytes = panels() * panel_bytes;
-  size_t panel_header_bytes = is_int16() ? 2 * sizeof(Vec) : size_t(groups()) * header_bytes(format);
+  size_t panel_header_bytes = is_int16() ? sizeof(Int16Header) : size_t(groups()) * header_bytes(format);
   void* data = nullptr;         // bytes() long and zeroed, so that spare lanes and inputs are 0
   const float* bias = nullptr;  // one per stored row, or null
   const float* factors = nullptr;  // one per stored row, for its finished sum, or null

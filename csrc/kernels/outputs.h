@@ -13,7 +13,7 @@ class Outputs {
 
   // What `finish` will touch for some of its rows, which arrives while their tile is multiplied.
   STANCHION_INLINE void fetch(int first_row, int end_row) const {
-    if (matrix_.is_int16()) prefetch<1>(matrix_.header(panel_), 2 * sizeof(Vec));
+    if (matrix_.is_int16()) prefetch<1>(matrix_.header(panel_), sizeof(Int16Header));
     for (int row = first_row; row < end_row; row++) {
       prefetch_to_write(product_.out[row] + first_, matrix_.outputs_per_panel());
       if (product_.residual.data) prefetch(product_.residual[row] + first_, matrix_.outputs_per_panel());
@@ -40,7 +40,7 @@ class Outputs {
   int column(int side) const { return matrix_.gated ? first_ : first_ + side * kLanes; }
 
   STANCHION_INLINE void scale(Vec (*sums)[2]) const {
-    const auto [left, right] = load_as<std::array<Vec, 2>>(matrix_.header(panel_));
+    const auto [left, right] = load_as<Int16Header>(matrix_.header(panel_));
     for (int i = 0, height = height_; i < height; i++) sums[i][0] *= left, sums[i][1] *= right;
   }
 

@@ -26,8 +26,8 @@ struct Plan {
   // The product's first tile is shorter for it, to free registers. With several bands, that matters little.
   static constexpr int kRowsForExpanding = 2;
   static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
-  // With few rows, one panel is too little work to repay a task.
-  static constexpr int kThinStripe = 4;
+  // With fewer rows, one panel is too little work to repay a task.
+  static constexpr int kFewRows = 32, kStripeForFewRows = 4;
 
   // Threads come here for each task, so what takes a division is worked out once.
   struct Cut {
@@ -67,7 +67,8 @@ struct Plan {
     const int to_fit = int((ceil_div(rows, bands) * row_floats - 1) / kCachedFloats + 1);
     const int slabs = tiles.parts == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
     slab_width = round_up(ceil_div(matrix.inputs, slabs), matrix.grain());
-    const int widest = pauses() ? kWidestStripe : rows < kThinnestBand && abreast == 1 ? kThinStripe : 1;
+    int widest = pauses() ? kWidestStripe : 1;
+    if (rows < kFewRows && abreast == 1) widest = std::max(widest, kStripeForFewRows);  // bundles count stripes as panels
     stripes = {panels, std::min(panels, round_up(ceil_div(panels, widest), enough_tasks))};
     bundles = abreast > 1 && panels / abreast >= enough_tasks ? panels / abreast / threads * threads : 0;
   }

@@ -8,8 +8,9 @@
 
 namespace STANCHION_ISA {
 
-// Zen 5, which has the wider vectors, gains nothing from more streams. For Intel's, see streams.h.
-constexpr bool kHasPlanes = kLanes < 16;
+// Zen 5, which has the wider vectors, gains nothing from more streams, and Intel's wide cores get theirs from
+// streams.h. Of the narrower cores, only Zen 3 has been timed.
+constexpr bool kWantsStreams = kLanes < 16;
 
 constexpr size_t kPieceBytes = 2 * sizeof(Words);
 

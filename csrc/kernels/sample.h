@@ -26,7 +26,7 @@ struct Draw {
   std::span<const int32_t> bias_ids;
   std::span<const float> bias_values;
   std::span<const uint8_t> mask;
-  bool wants_logprobs = true;
+  bool wants_logprobs = true;  // if not, the result has only its token
 };
 
 // Logprobs and rank come from the raw logits, before any penalty, mask or temperature.

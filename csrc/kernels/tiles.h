@@ -16,6 +16,7 @@ namespace STANCHION_ISA {
 constexpr size_t kInputsAheadBytes = 3072;
 // Of integer weights, on their way from the second-level cache to the first.
 constexpr size_t kWeightsAheadBytes = 1024;
+// Of groups' headers, which are a stream of their own.
 constexpr size_t kHeadersAheadBytes = 1024;
 
 // Some consecutive inputs. Their products go on from the sums of those before.
@@ -72,9 +73,9 @@ struct FloatTile {
   static constexpr int kRows = kRegisters == 32 ? 12 : 6;
   static constexpr int kBlock = 16;
 
-  // Panels to read at once, if a product has only so many rows. Planes would not do, since so few
-  // totals would each wait for their own last sum.
-  static constexpr int abreast(int rows) { return kHasPlanes && is_float(F) && rows <= 2 ? 4 / rows : 1; }
+  // Panels to read at once, if a product has only so many rows. Unlike planes, that also gives
+  // enough independent sums to hide an FMA's latency.
+  static constexpr int abreast(int rows) { return kWantsStreams && is_float(F) && rows <= 2 ? 4 / rows : 1; }
 
   static size_t floats_per_row(int inputs) { return round_up(inputs, kBlock); }
 
@@ -89,6 +90,7 @@ struct FloatTile {
   // `out` takes the first panel's rows, then the next one's.
   template <int Rows, int Count = 1>
   static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, const Panels& given, Vec (*out)[2]) {
+    static_assert(Count == 1 || planes_of(F) == 1, "the streams are panels or planes");
     Panels panels = given;
     const Slab slab = panels.slab;
     Vec left[Count * Rows] = {}, right[Count * Rows] = {};
@@ -157,7 +159,8 @@ struct Int16Tile {
     x += skipped * kWords;
     const size_t step = (panels.stride + 3) / 4;
     const uint8_t* octet = Use == Copy::reads ? panels.copy : panels.start;
-    // Unsqueezing takes long, so a short tile starts it a pair early. Past a plane's end lies the next plane.
+    // Unsqueezing takes long, so a short tile starts it a pair early. At the matrix's end that reads
+    // one piece past each of the first two planes, where the next one begins.
     constexpr bool kReadsAhead = kRead.is_squeezed && kRead.planes > 1 && Rows < kRows;
     const auto read = [&](int pair) { return read_pair<kRead>(octet + pair / 4 * kRead.bytes(), panels.apart, pair % 4); };
     start_sums<Rows>(panels.slab, out);

@@ -303,7 +303,7 @@ struct Dot {
 
 STANCHION_INLINE Words splat_word(const void* from) { return Words{} + load_as<uint32_t>(from); }
 
-// Has it computed by this point. GCC would put that off until its first use.
+// Keeps GCC from putting a value off until its first use. Only the AVX2 build's tiles need that.
 STANCHION_INLINE void compute_now([[maybe_unused]] Words& value) {
 #if defined(STANCHION_AVX2)
   asm volatile("" : "+x"(value));

@@ -95,6 +95,7 @@ def test_logprobs_are_computed_only_for_a_request_that_asks_for_some(tiny):
 
         bare, scored = await drawn(), await drawn(logprobs=0)
         assert [(d.token, d.logprob) for d in bare] == [(d.token, 0) for d in scored]
-        assert all(d.logprob < 0 for d in [*scored, (await drawn(prompt_logprobs=0))[0]])
+        prompt, *reply = await drawn(prompt_logprobs=0)
+        assert all(d.logprob < 0 for d in [*scored, prompt]) and reply == bare
 
     with_engine(tiny, check)

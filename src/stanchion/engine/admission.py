@@ -204,7 +204,7 @@ class Admission:
             presence_penalty=params.presence_penalty,
             bias_ids=array("i", self._ids("logit_bias", list(bias))).tobytes(),
             bias_values=array("f", bias.values()).tobytes(),
-            wants_logprobs=params.logprobs is not None or params.prompt_logprobs is not None,
+            wants_logprobs=params.logprobs is not None,
         )
 
     def _grammar(self, params: SamplingParams, options: Options) -> Grammar | None:

@@ -98,7 +98,7 @@ class Sampler:
     prompt_length: int = 0
     bias_ids: bytes = b""  # int32
     bias_values: bytes = b""  # float32
-    wants_logprobs: bool = True  # if not, a back end may leave them and the ranks at 0
+    wants_logprobs: bool = True  # if not, a back end may give each Drawn its token alone
 
     @property
     def reads_history(self) -> bool:
@@ -115,7 +115,7 @@ class Sampler:
         return struct.pack(layout, *[getattr(self, name) for name in SAMPLER_NUMBERS])
 
 
-GREEDY = Sampler()
+GREEDY = Sampler()  # also for a prompt's scores, so it wants logprobs
 
 
 @dataclass(eq=False, frozen=True, slots=True)

@@ -203,8 +203,9 @@ void check_sampling() {
   const std::vector<uint8_t> mask(ceil_div(vocabulary, 8), 0xf7);
   const int top_k = std::max(0, between(-100, 50));
   const double top_p = std::min(10, between(5, 14)) / 10.0, min_p = std::max(0, between(-2, 2)) / 10.0;
-  const Draw draw{kSample, 5, generator(), 0, 3, between(0, 4) / 2.0, top_k, top_p, min_p, 1.2, 0.1, 0.2, 1,
-                  history, history, biases, mask};
+  Draw draw{kSample, 5, generator(), 0, 3, between(0, 4) / 2.0, top_k, top_p, min_p, 1.2, 0.1, 0.2, 1,
+            history, history, biases, mask};
+  if (between(0, 1)) draw.history = draw.bias_ids = {}, draw.mask = {};  // so the logits are read in place
   Drawn drawn = draw_token(logits.data(), vocabulary, draw);
   for (const float part : {float(drawn.token), drawn.logprob, float(drawn.rank)}) {
     drawn.top_logprobs.push_back(part);

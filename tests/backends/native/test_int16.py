@@ -45,7 +45,7 @@ def test_a_product_is_as_near_as_one_of_float16s(kernels, kind, rows, inputs):
     assert_array_equal(product(best_build(), x[-1:], stored, threads=1), got[-1:])
 
 
-def test_panels_read_side_by_side_give_the_same_bits(kernels):
+def test_few_rows_in_stripes_of_several_panels_give_the_same_bits(kernels):
     op, stored = Linear.of({"w": 1610}, 300), stored_as("float16", normal(1610, 300, seed=1))
     rig = Rig(kernels, op, normal(14, 300), given={"w": stored}, int16=True)
     wanted = rig.run()
