@@ -213,6 +213,7 @@ STANCHION_INLINE void store_first(T* to, Vec x, int count) {
 }
 
 STANCHION_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
+STANCHION_INLINE Ints truncated(Vec x) { return __builtin_convertvector(x, Ints); }
 
 // Lane i of the result is lane Source{}(i) of a and b laid end to end.
 template <class V, class Source, int... Lane>

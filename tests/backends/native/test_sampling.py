@@ -62,6 +62,20 @@ def test_a_nucleus_ends_at_the_right_token_among_nearly_equal_ones(kernels, top_
     assert seen == set(wanted_distribution(logits, top_p=top_p, top_k=top_k))
 
 
+@pytest.mark.parametrize("top_p", [0.01, 0.6, 0.97])
+@pytest.mark.parametrize("spread", [0.0, 0.1, 3.0])
+def test_a_large_nucleus_draws_as_if_the_other_tokens_were_masked(kernels, spread, top_p):
+    logits = (np.random.default_rng(4).normal(size=40_003) * spread).round(1)  # with many ties
+    allowed = np.isin(np.arange(len(logits)), list(wanted_distribution(logits, top_p=top_p)))
+    mask = np.packbits(allowed, bitorder="little").tobytes()
+
+    def tokens(**settings):
+        draws = [make_draw(seed=i, temperature=1.0, **settings) for i in range(150)]
+        return [drawn.token for drawn in draw_all(kernels, logits, draws)]
+
+    assert tokens(top_p=top_p) == tokens(mask=mask) != tokens()
+
+
 @pytest.mark.parametrize("min_p", [0.0, 1e-4])
 def test_rare_tokens_win_the_same_draws_as_when_each_is_listed_by_top_k(kernels, min_p):
     logits = np.random.default_rng(2).normal(size=5003)
