@@ -37,17 +37,17 @@ void write_header(uint8_t* start, Place place, const uint8_t* scale, uint8_t zer
 }
 
 // Writes a row's weights for inputs [begin, end), which lie in one group.
-template <Format F>
+template <Format F, int Planes>
 void write_weights(uint8_t* weights, size_t plane_bytes, Place place, const uint8_t* values, size_t begin, size_t end) {
   for (size_t k = begin; k < end; k++) {
     const size_t bit = Group<F>::bit(k, place.side, place.lane);
-    uint8_t* to = weights + dealt(bit / 8, planes_of(F), plane_bytes);
+    uint8_t* to = weights + dealt(bit / 8, Planes, plane_bytes);
     if constexpr (bits_of(F) == 4) *to |= (values[k] & 15) << bit % 8;
     else std::memcpy(to, values + k * bits_of(F) / 8, bits_of(F) / 8);
   }
 }
 
-template <Format F>
+template <Format F, int Planes>
 void write_some_rows(const Matrix& matrix, int first, const Slice& slice, int begin, int end) {
   constexpr int kStretch = 128;  // inputs whose part of a panel stays in the first-level cache
   constexpr size_t kValueBytes = ceil_div(bits_of(F), 8);
@@ -62,19 +62,28 @@ void write_some_rows(const Matrix& matrix, int first, const Slice& slice, int be
           write_header<F>(matrix.header(place.panel, group), place, slice.scales + at * (is_fp4(F) ? 1 : 4), slice.zeros[at]);
         }
         const uint8_t* values = slice.values + (size_t(row) * matrix.inputs + base) * kValueBytes;
-        write_weights<F>(matrix.panel(place.panel) + before, matrix.plane_bytes, place, values, k, std::min(size, k + kStretch));
+        write_weights<F, Planes>(matrix.panel(place.panel) + before, matrix.plane_bytes, place, values, k, std::min(size, k + kStretch));
       }
     }
   }
 }
 
+// Calls body(format, planes), with both as constants. Those of an int16 matrix mean nothing.
+template <class Body>
+void with_layout(const Matrix& matrix, Body body) {
+  with_format(matrix.format, [&](auto format) {
+    if (matrix.planes() == 1) body(format, std::integral_constant<int, 1>{});
+    else body(format, std::integral_constant<int, planes_of(format())>{});
+  });
+}
+
 }  // namespace
 
 void Matrix::write_rows(Pool& pool, int first, const Slice& slice) const {
-  with_format(format, [&](auto f) {
+  with_layout(*this, [&](auto f, auto planes) {
     pool.run(ceil_div(slice.rows, kPanelWidth), [&](int task) {
       const int begin = task * kPanelWidth;
-      const auto write = is_int16() ? write_int16_rows : write_some_rows<f()>;
+      const auto write = is_int16() ? write_int16_rows : write_some_rows<f(), planes()>;
       write(*this, first, slice, begin, std::min(slice.rows, begin + kPanelWidth));
     });
   });
@@ -83,9 +92,9 @@ void Matrix::write_rows(Pool& pool, int first, const Slice& slice) const {
 void Matrix::read_row(int row, float* out) const {
   if (is_int16()) return int16_row(*this, row).read(out);
   const Place place = locate(*this, row);
-  with_format(format, [&](auto f) {
+  with_layout(*this, [&](auto f, auto planes) {
     for (int index = 0; index < groups(); index++) {
-      const Group<f()> weights(header(place.panel, index), panel(place.panel) + bytes_before(index * group), plane_bytes);
+      const Group<f(), planes()> weights(header(place.panel, index), panel(place.panel) + bytes_before(index * group), plane_bytes);
       for (int k = 0; k < std::min(group, inputs - index * group); k++) {
         *out++ = (place.side ? weights.decode(k, 1) : weights.decode(k, 0))[place.lane];
       }

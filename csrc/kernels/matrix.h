@@ -33,7 +33,7 @@ constexpr int bits_of(Format f) {
 constexpr int block_of(Format f) { return is_float(f) ? 1 : is_fp4(f) ? 16 : 32; }
 // Of one input's weights in a panel.
 constexpr int input_bytes(Format f) { return kPanelWidth * bits_of(f) / 8; }
-// A block is whole rounds of pieces, so each begins in the first plane.
+// Where inputs are rounded. A block is whole rounds of pieces, so each begins in the first plane.
 constexpr int planes_of(Format f) { return !kWantsStreams || !is_integer(f) ? 1 : is_fp4(f) ? 2 : 4; }
 constexpr int scale_bytes(Format f) { return is_float(f) ? 0 : is_fp4(f) ? 1 : f == Format::int4 ? 2 : 4; }
 constexpr int header_bytes(Format f) { return kPanelWidth * (scale_bytes(f) + has_zeros(f)); }
@@ -53,7 +53,7 @@ STANCHION_INLINE void with_format(Format format, Body body) {
 //
 // Integers lie four inputs to a word, as dot-product instructions take them; 4-bit formats keep the
 // next four in the high nibbles. A word of bfloat16s has both sides of a lane.
-template <Format F>
+template <Format F, int Planes = 1>
 struct Group {
   const uint8_t* weights;
   size_t plane_bytes;
@@ -90,7 +90,7 @@ struct Group {
 
   // The levels of inputs k to k + 3, one to a byte. k is a multiple of 4.
   STANCHION_INLINE Words quad(size_t k, int side) const {
-    const Words words = load_as<Words>(weights + dealt(bit(k, side, 0) / 32 * 4, planes_of(F), plane_bytes));
+    const Words words = load_as<Words>(weights + dealt(bit(k, side, 0) / 32 * 4, Planes, plane_bytes));
     const Words codes = bits_of(F) == 4 ? words >> k % 8 & 0x0f0f0f0f : words;
     return is_fp4(F) ? look_up(kFp4Levels, codes) : codes;
   }
@@ -150,7 +150,8 @@ struct Matrix {
   bool is_int16() const { return is_float(format) && round_inputs; }
   bool is_squeezed() const { return is_int16() && format == Format::bfloat16 && kCanSqueeze; }
   OctetLayout octets() const { return is_squeezed() ? kSqueezed : kPlain; }
-  int planes() const { return is_int16() ? octets().planes : planes_of(format); }
+  // Float products take an input at a time, and finding each one's plane would cost more than planes gain.
+  int planes() const { return is_int16() ? octets().planes : round_inputs ? planes_of(format) : 1; }
   // In each plane, of a panel that had only so many inputs.
   size_t bytes_before(int input) const {
     return is_int16() ? octets().bytes(input) : size_t(round_up(input, block_of(format))) * input_bytes(format) / planes();

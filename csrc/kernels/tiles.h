@@ -47,8 +47,8 @@ struct Panels {
     }
   }
 
-  template <Format F>
-  STANCHION_INLINE Group<F> group(size_t offset = 0) const { return {header, start + offset, apart}; }
+  template <Format F, int Planes = 1>
+  STANCHION_INLINE Group<F, Planes> group(size_t offset = 0) const { return {header, start + offset, apart}; }
 
   template <Format F>
   STANCHION_INLINE void next_group() {
@@ -90,7 +90,6 @@ struct FloatTile {
   // `out` takes the first panel's rows, then the next one's.
   template <int Rows, int Count = 1>
   static STANCHION_KERNEL void multiply(const float* x, const Matrix& matrix, const Panels& given, Vec (*out)[2]) {
-    static_assert(Count == 1 || planes_of(F) == 1, "the streams are panels or planes");
     Panels panels = given;
     const Slab slab = panels.slab;
     Vec left[Count * Rows] = {}, right[Count * Rows] = {};
@@ -100,7 +99,7 @@ struct FloatTile {
     x += slab.begin * Rows;
     const size_t step = (panels.stride + 31) / 32;
     for (int base = slab.begin; base < slab.end; base += matrix.group, panels.next_group<F>()) {
-      const size_t offset = size_t(base - slab.begin) * input_bytes(F) / planes_of(F);
+      const size_t offset = size_t(base - slab.begin) * input_bytes(F);
       const auto groups = [&]<int... Panel>(std::integer_sequence<int, Panel...>) {
         return std::array{panels.group<F>(offset + Panel * panels.apart)...};
       }(std::make_integer_sequence<int, Count>{});
@@ -109,7 +108,7 @@ struct FloatTile {
         const size_t end = std::min(block + kBlock, size);
         prefetch(x + kInputsAheadBytes / sizeof *x, Rows * kBlock);
         _Pragma("GCC unroll 1") for (size_t k = block; k < end; k++, x++) {
-          panels.fetch<Count * planes_of(F), input_bytes(F) / planes_of(F)>(step);
+          panels.fetch<Count, input_bytes(F)>(step);
           STANCHION_UNROLL for (int p = 0; p < Count; p++) {
             const Vec left_weights = groups[p].decode(k, 0), right_weights = groups[p].decode(k, 1);
             STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
@@ -200,7 +199,7 @@ struct Int16Tile {
 template <Format F>
 struct IntegerTile {
   static constexpr int kRows = kLanes == 16 ? 8 : kRegisters == 32 ? 6 : 4;
-  static constexpr int kBlock = block_of(F);
+  static constexpr int kBlock = block_of(F), kPlanes = planes_of(F);
 
   static constexpr int abreast(int) { return 1; }
 
@@ -256,7 +255,7 @@ struct IntegerTile {
 
   template <int Rows>
   static STANCHION_KERNEL void multiply(const float* tile, const Matrix& matrix, const Panels& given, Vec (*out)[2]) {
-    constexpr size_t kBlockBytes = kBlock * input_bytes(F) / planes_of(F);  // in each plane
+    constexpr size_t kBlockBytes = kBlock * input_bytes(F) / kPlanes;  // in each plane
     Panels panels = given;
     const Block* x = reinterpret_cast<const Block*>(tile) + panels.slab.begin / kBlock * Rows;
     const size_t step = panels.stride * kBlock / 32;
@@ -270,8 +269,8 @@ struct IntegerTile {
       }
       if (Rows > 3) forget_memory();
       for (int left = std::min(width, end - base); left > 0; left -= kBlock, x += Rows, offset += kBlockBytes) {
-        panels.fetch<planes_of(F), kBlockBytes>(step);
-        add_block<Rows>(x, panels.group<F>(offset), sums);
+        panels.fetch<kPlanes, kBlockBytes>(step);
+        add_block<Rows>(x, panels.group<F, kPlanes>(offset), sums);
         STANCHION_UNROLL for (size_t line = 0; Rows > 3 && line < Rows * sizeof(Block); line += 64) {
           prefetch<1>(reinterpret_cast<const uint8_t*>(x + 4 * Rows) + line);
         }
@@ -285,7 +284,7 @@ struct IntegerTile {
   }
 
   template <int Rows>
-  static STANCHION_INLINE void add_block(const Block* x, const Group<F>& group, Vec (*sums)[2]) {
+  static STANCHION_INLINE void add_block(const Block* x, const Group<F, kPlanes>& group, Vec (*sums)[2]) {
     using Sum = Dot<bits_of(F)>;
     Ints dots[2 * Rows] = {};
     STANCHION_UNROLL for (int k = 0; k < kBlock; k += 4) {
