@@ -1,5 +1,7 @@
 #include "sample.h"
 
+#include <numeric>
+
 #include "numerics.h"
 #include "scratch.h"
 
@@ -28,11 +30,6 @@ void scan_above(const float* values, int count, const float& floor, Visit visit,
   }
 }
 
-template <class Visit>
-void scan_above(const float* values, int count, const float& floor, Visit visit) {
-  scan_above(values, count, floor, visit, [](int) { return true; });
-}
-
 // The k best values above `floor`, in no order. Ties go to the lower id.
 void keep_best(const float* values, int count, size_t k, float floor, Candidates& best) {
   const auto trim = [&] {
@@ -41,11 +38,64 @@ void keep_best(const float* values, int count, size_t k, float floor, Candidates
     floor = best.back().value;
   };
   best.clear();
-  scan_above(values, count, floor, [&](int id) {
+  const auto keep = [&](int id) {
     best.push_back({values[id], id});
     if (best.size() == 2 * k) trim();
-  });
+  };
+  scan_above(values, count, floor, keep, [](int) { return true; });
   if (best.size() > k) trim();
+}
+
+// Often that is all of them, so it has no branch for each. `room` holds `count`.
+std::span<Candidate> keep_above(const float* values, int count, float floor, Candidate* room) {
+  Candidate* end = room;
+  for (int i = 0; i < count; i += kLanes) {
+    if (!any_greater(load(values + i), splat(floor))) continue;
+    STANCHION_UNROLL for (int id = i; id < i + kLanes; id++) *end = {values[id], id}, end += values[id] > floor;
+  }
+  return {room, end};
+}
+
+// A weight is at most 1. Its mass is an integer, so the order of a sum cannot matter.
+constexpr float kMassOfOne = 0x1p40f;
+
+int64_t mass(Candidate candidate) { return int64_t(candidate.value * kMassOfOne); }
+
+// Of the weights above `floor`, in whole vectors. Few builds can convert those to 64 bits, so a mass comes in two parts.
+int64_t mass_above(const float* weights, int count, float floor) {
+  constexpr int kPart = 1 << 20, kRun = 1024 * kLanes;  // a run's parts sum within 32 bits
+  int64_t total = 0;
+  for (int begin = 0; begin < count; begin += kRun) {
+    Ints upper{}, lower{};
+    for (int i = begin; i < std::min(count, begin + kRun); i += kLanes) {
+      const Vec weight = load(weights + i), scaled = (weight > floor ? weight : Vec{}) * (kMassOfOne / kPart);
+      const Ints whole = truncated(scaled);
+      upper += whole, lower += truncated((scaled - to_float(whole)) * float(kPart));
+    }
+    for (int lane = 0; lane < kLanes; lane++) total += int64_t(upper[lane]) * kPart + lower[lane];
+  }
+  return total;
+}
+
+int64_t nucleus_mass(int64_t total, double top_p) {
+  return std::min(total, std::max(int64_t{1}, int64_t(std::ceil(top_p * double(total)))));
+}
+
+// The fewest best candidates that hold the `missing` mass. Only the bucket in which it is reached is sorted.
+std::span<Candidate> keep_nucleus(std::span<Candidate> candidates, int64_t missing) {
+  constexpr int kShift = 20, kBuckets = (std::bit_cast<uint32_t>(1.0f) >> kShift) + 1;
+  const auto bucket = [](Candidate c) { return std::min(int(std::bit_cast<uint32_t>(c.value) >> kShift), kBuckets - 1); };
+  if (candidates.empty()) return candidates;
+  int64_t masses[kBuckets] = {};
+  for (const Candidate c : candidates) masses[bucket(c)] += mass(c);
+  int last = kBuckets - 1;
+  while (masses[last] < missing) missing -= masses[last--];
+  auto end = candidates.begin();
+  for (const Candidate c : candidates) *end = c, end += bucket(c) >= last;
+  auto cut = std::partition(candidates.begin(), end, [&](Candidate c) { return bucket(c) > last; });
+  std::sort(cut, end, better);
+  while (missing > 0) missing -= mass(*cut++);
+  return {candidates.begin(), cut};
 }
 
 // The SplitMix64 finaliser, of one word or of each lane.
@@ -63,13 +113,13 @@ class Race {
   explicit Race(const Draw& draw)
       : key_(scramble(scramble<uint64_t>(draw.seed + kOdd) ^ (uint64_t(draw.choice) << 32 | uint32_t(draw.position)))) {}
 
-  Candidate among(std::span<const Candidate> candidates) {
+  int among(std::span<const Candidate> candidates) {
     for (const Candidate candidate : candidates) enter(candidate);
     return winner_;
   }
 
   // Often that is all of them, so whole vectors are ruled out by the leading bits of their u.
-  Candidate above(const float* weights, int count, float floor) {
+  int above(const float* weights, int count, float floor) {
     using Longs = uint64_t __attribute__((vector_size(sizeof(Words))));
     Longs evens;
     for (int lane = 0; lane < kLanes / 2; lane++) evens[lane] = counter(2 * lane);
@@ -92,84 +142,13 @@ class Race {
     const double u = double(int64_t(scramble(counter(id)) >> 11 | 1)) * 0x1p-53;
     if (weight < best_ * u * kSlack) return;
     const double score = weight / -log(1 - u);
-    if (score > best_ || (score == best_ && id < winner_.id)) best_ = score, winner_ = candidate;
+    if (score > best_ || (score == best_ && id < winner_)) best_ = score, winner_ = id;
   }
 
   const uint64_t key_;
   double best_ = 0;
-  Candidate winner_{0, kNoToken};
+  int winner_ = kNoToken;
 };
-
-// A mass is a sum of weights, each cut to a whole number of these, so their order cannot matter.
-constexpr float kMassUnit = 0x1p-40f;
-
-// The tokens that `top_k` leaves.
-struct Shortlist {
-  Candidates& candidates;
-
-  int size() const { return int(candidates.size()); }
-  Candidate race(const Draw& draw) const { return Race(draw).among(candidates); }
-
-  void drop_up_to(float weight) { std::erase_if(candidates, [=](Candidate each) { return !(each.value > weight); }); }
-  void drop_from(Candidate first) { std::erase_if(candidates, [=](Candidate each) { return !better(each, first); }); }
-
-  int64_t mass() const {
-    int64_t total = 0;
-    for (const Candidate each : candidates) total += int64_t(each.value / kMassUnit);
-    return total;
-  }
-};
-
-// Every token's weight, by id and in whole vectors. Those at or below the floor have been dropped.
-struct Vocabulary {
-  std::span<float> weights;
-  float floor = 0;
-
-  int size() const { return int(weights.size()); }
-  Candidate race(const Draw& draw) const { return Race(draw).above(weights.data(), size(), floor); }
-
-  void drop_up_to(float weight) { floor = std::max(floor, weight); }
-
-  void drop_from(Candidate first) {
-    drop_up_to(std::nextafter(first.value, 0.0f));
-    scan_above(weights.data(), size(), floor, [&](int id) {
-      if (!better({weights[id], id}, first)) weights[id] = 0;
-    });
-  }
-
-  // Most builds cannot convert a vector to 64-bit integers, so each mass comes in two parts of 20 bits.
-  int64_t mass() const {
-    constexpr int kRun = 1024 * kLanes;  // weights whose parts sum within 32 bits
-    int64_t total = 0;
-    for (int begin = 0; begin < size(); begin += kRun) {
-      Ints upper{}, lower{};
-      for (int i = begin; i < std::min(size(), begin + kRun); i += kLanes) {
-        const Vec weight = load(&weights[i]), scaled = (weight > floor ? weight : Vec{}) * (0x1p-20f / kMassUnit);
-        const Ints whole = truncated(scaled);
-        upper += whole, lower += truncated((scaled - to_float(whole)) * 0x1p20f);
-      }
-      for (int lane = 0; lane < kLanes; lane++) total += (int64_t(upper[lane]) << 20) + lower[lane];
-    }
-    return total;
-  }
-};
-
-// The nucleus is the fewest best tokens that hold `top_p` of the mass. It is never listed: the winner among more
-// tokens is its winner too, if the better ones hold less than that. Otherwise those race again, with the same noise.
-template <class Tokens>
-int race_in_nucleus(Tokens tokens, const Draw& draw) {
-  tokens.drop_up_to(std::nextafter(float(draw.min_p), 0.0f));  // the best weight is 1
-  const int64_t total = draw.top_p < 1 ? tokens.mass() : 0;
-  if (total == 0) return tokens.race(draw).id;
-  const int64_t needed = std::clamp(int64_t(std::ceil(draw.top_p * double(total))), int64_t{1}, total);
-  // Even all tokens as light as this would fit in the mass that the nucleus leaves out.
-  tokens.drop_up_to(float((total - needed) / tokens.size() / 2) * kMassUnit);
-  for (;;) {
-    const Candidate winner = tokens.race(draw);
-    tokens.drop_from(winner);
-    if (tokens.mass() < needed) return winner.id;
-  }
-}
 
 void penalise(float* scores, int vocabulary, const Draw& draw) {
   // Per token: bit 0 if seen at all, and above it how often it was generated. Zero between calls.
@@ -221,13 +200,25 @@ int sample(const float* logits, int vocabulary, const Draw& draw, Candidates& ca
   const float peak = maximum(scores, vocabulary), inverse_temperature = float(1 / draw.temperature);
   if (peak == -kInfinity) return kNoToken;
   const auto weigh = [=](Vec score) { return exp((score - peak) * inverse_temperature); };
+  // The best weight is 1, so min_p is a bound on the weight itself.
+  const float floor = std::nextafter(float(draw.min_p), 0.0f);
   if (draw.top_k > 0) {
     keep_best(scores, vocabulary, draw.top_k, -kInfinity, candidates);
     for (Candidate& each : candidates) each.value = weigh(splat(each.value))[0];
-    return race_in_nucleus(Shortlist{candidates}, draw);
+    std::erase_if(candidates, [=](Candidate each) { return !(each.value > floor); });
+    if (draw.top_p >= 1) return Race(draw).among(candidates);
+    const int64_t total = std::transform_reduce(candidates.begin(), candidates.end(), int64_t{0}, std::plus{}, mass);
+    return Race(draw).among(keep_nucleus(candidates, nucleus_mass(total, draw.top_p)));
   }
   for (int i = 0; i < padded; i += kLanes) store(weights + i, weigh(load_first(scores + i, vocabulary - i, -kInfinity)));
-  return race_in_nucleus(Vocabulary{{weights, size_t(padded)}}, draw);
+  if (draw.top_p >= 1) return Race(draw).above(weights, padded, floor);
+  const int64_t total = mass_above(weights, padded, floor), inside = nucleus_mass(total, draw.top_p);
+  // Tokens this light lie outside the nucleus, since all of them together cannot outweigh what it leaves out.
+  // The half is for rounding.
+  const float light = float((total - inside) / vocabulary / 2) / kMassOfOne;
+  thread_local Candidates room;
+  room.resize(padded);
+  return Race(draw).among(keep_nucleus(keep_above(weights, padded, std::max(floor, light), room.data()), inside));
 }
 
 int count_above(const float* values, int count, float floor) {

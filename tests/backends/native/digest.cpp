@@ -196,7 +196,7 @@ void check_recurrent(Pool& pool, bool is_delta) {
 }
 
 void check_sampling() {
-  const int vocabulary = between(8, 3000);
+  const int vocabulary = between(0, 3) ? between(8, 3000) : between(16000, 40000);  // a long sum of masses has several runs
   const auto logits = floats(vocabulary);
   const std::vector<int32_t> history{1, vocabulary - 1, 1};
   const std::vector<float> biases = floats(history.size());
