@@ -17,7 +17,7 @@ from stanchion.backends.triton import sampling
 from stanchion.backends.triton.kernels import TritonKernels
 from stanchion.types.step import LAST_SAMPLED, NO_TOKEN, NOT_FINITE, SAMPLE, Context, Drawn, Span
 from tests.backends.device.support import OnTensors, on_both
-from tests.backends.native.test_sampling import make_draw
+from tests.backends.native.test_sampling import make_draw, wanted_distribution
 from tests.support.tiny import token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of NaN
@@ -80,6 +80,32 @@ def test_many_programs_read_a_row_and_one_goes_back_to_little_of_it(monkeypatch,
     assert 0 < len(blocks) < share * 6 * 25
     wanted = [Drawn(*row) for row in native.draw_tokens(native.Pool(1), logits, draws)]
     assert [(d.token, d.rank) for d in drawn] == [(d.token, d.rank) for d in wanted]
+
+
+def noise_of(seed, position, size):
+    def scramble(x):
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    odd = 0x9E3779B97F4A7C15
+    key = scramble(scramble(seed + odd) ^ position)
+    return -np.log1p([-scramble((key + odd * (t + 1)) % 2**64) / 2**64 for t in range(size)])
+
+
+@pytest.mark.parametrize(
+    "cut", [{"top_p": 1e-9}, {"top_p": 0.5}, {"top_p": 0.9}, {"top_p": 0.7, "top_k": 300}], ids=str
+)
+def test_a_client_that_makes_the_lightest_token_win_each_race_gets_only_a_few(monkeypatch, cut):
+    logits = np.float32([np.log(noise_of(7, 3, 400)) / 2])  # as its logit_bias could make them
+    draws, native = [make_draw(seed=7, position=3, temperature=1, **cut)], load_kernels()
+    races, race = [], sampling._race
+    monkeypatch.setattr(sampling, "_race", lambda *x: (races.append(1), race(*x))[1])
+    [drawn] = draw_rows(TritonKernels(torch.device("cpu"), torch.float32), logits, draws)
+    assert sampling.RACES.value < len(races) < 30  # one for each token would be 100 or more
+    nucleus = wanted_distribution(np.float64(logits[0]), **cut)
+    assert drawn.token == min(nucleus, key=nucleus.get)
+    assert drawn.token == Drawn(*native.draw_tokens(native.Pool(1), logits, draws)[0]).token
 
 
 @on_both

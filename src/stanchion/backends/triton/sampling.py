@@ -6,7 +6,8 @@ picks from those summaries, and goes back only to the runs whose best token coul
 Nothing is sorted. A token's key is its weight and then its id, so no two are equal. Top-k bisects
 for the least key to keep, first among the best of each run, which seldom leaves any to drop. Top-p
 only checks the winner, and if that lies outside, races again among the keys above it; the noise is
-fixed, so that gives the winner of the nucleus. `beta` is the inverse temperature.
+fixed, so that gives the winner of the nucleus. A client knows its noise and could make each race
+drop only one token, so after a few of them it bisects too. `beta` is the inverse temperature.
 """
 
 # mypy: allow-untyped-decorators
@@ -28,6 +29,7 @@ SAMPLE, NOT_FINITE, NO_TOKEN = map(tl.constexpr, (step.SAMPLE, step.NOT_FINITE, 
 ODD, FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, (sampling.ODD, *sampling.MULTIPLIERS))
 TOP_KEY = tl.constexpr(0x3F800001 << 32)  # above that of a weight of 1, which is the largest
 FEW = tl.constexpr(6)  # surplus keys, which are quicker to drop one by one than by bisecting
+RACES = tl.constexpr(12)  # whose winners lie outside the nucleus, before it bisects
 INFINITY, NO_MIN_P = tl.constexpr(float("inf")), tl.constexpr(float(FLOAT32.tiny))
 
 
@@ -133,14 +135,9 @@ def _pick(
                 mass = tl.sum(_units(heaviest * tl.load(masses + own, is_run, 0)), 0)
             if top_p < 1:
                 wanted = tl.ceil(top_p.to(tl.float64) * mass.to(tl.float64)).to(tl.int64)
-                is_outside = tl.full((), True, tl.int1)
-                while is_outside:
-                    _, key = _weigh(scored, token, SIZE)
-                    higher = _list_runs(listed, _key(heaviest, runs * RUN) > key)
-                    ahead, _, _ = _measure(scored, higher, key + 1, True, SIZE, BLOCK)
-                    is_outside = ahead >= tl.maximum(wanted, 1)
-                    if is_outside:
-                        token = _race(scored, higher, key + 1, noise_key, SIZE, BLOCK)
+                token = _keep_to_nucleus(
+                    token, scored, listed, heaviest, tl.maximum(wanted, 1), noise_key, SIZE, BLOCK
+                )
 
     run_peaks = tl.load(peaks + own, is_run, -INFINITY)  # again, to spare the registers
     chosen = tl.load(logits + tl.maximum(token, 0))
@@ -152,6 +149,29 @@ def _pick(
         ids = _listed_ids(likelier, first, SIZE, BLOCK)
         above += (tl.load(logits + ids, ids < SIZE, -INFINITY) > chosen).to(tl.int32)
     tl.store(ranks + row, 1 + tl.sum(above, 0))
+
+
+@triton.jit
+def _keep_to_nucleus(
+    token: tl.tensor, scored: tl.tuple, listed: tl.tensor, heaviest: tl.tensor, wanted: tl.tensor,
+    noise_key: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The winner among the fewest best keys with the `wanted` mass, from the winner among more."""
+    key = _weigh(scored, token, SIZE)[1]
+    high, rounds = tl.full((), TOP_KEY, tl.int64), tl.full((), 0, tl.int32)
+    while key < high:  # the nucleus's least key is no higher than `high`
+        pivot = tl.where(rounds < RACES, key, (key + high) >> 1) + 1
+        higher = _list_runs(
+            listed, heaviest.to(tl.int32, bitcast=True) >= (pivot >> 32).to(tl.int32)
+        )
+        ahead = _measure(scored, higher, pivot, True, SIZE, BLOCK)[0]
+        if ahead >= wanted:
+            token = _race(scored, higher, pivot, noise_key, SIZE, BLOCK)
+            key = _weigh(scored, token, SIZE)[1]
+        else:
+            high = pivot - 1
+        rounds += 1
+    return token
 
 
 @triton.jit
