@@ -40,7 +40,7 @@ void write_header(uint8_t* start, Place place, const uint8_t* scale, uint8_t zer
 template <Format F, int Planes>
 void write_weights(uint8_t* weights, size_t plane_bytes, Place place, const uint8_t* values, size_t begin, size_t end) {
   for (size_t k = begin; k < end; k++) {
-    const size_t bit = Group<F>::bit(k, place.side, place.lane);
+    const size_t bit = Group<F, Planes>::bit(k, place.side, place.lane);
     uint8_t* to = weights + dealt(bit / 8, Planes, plane_bytes);
     if constexpr (bits_of(F) == 4) *to |= (values[k] & 15) << bit % 8;
     else std::memcpy(to, values + k * bits_of(F) / 8, bits_of(F) / 8);
@@ -62,13 +62,14 @@ void write_some_rows(const Matrix& matrix, int first, const Slice& slice, int be
           write_header<F>(matrix.header(place.panel, group), place, slice.scales + at * (is_fp4(F) ? 1 : 4), slice.zeros[at]);
         }
         const uint8_t* values = slice.values + (size_t(row) * matrix.inputs + base) * kValueBytes;
-        write_weights<F, Planes>(matrix.panel(place.panel) + before, matrix.plane_bytes, place, values, k, std::min(size, k + kStretch));
+        uint8_t* weights = matrix.panel(place.panel) + before;
+        write_weights<F, Planes>(weights, matrix.plane_bytes, place, values, k, std::min(size, k + kStretch));
       }
     }
   }
 }
 
-// Calls body(format, planes), with both as constants. Those of an int16 matrix mean nothing.
+// Calls body(format, planes), with both as constants.
 template <class Body>
 void with_layout(const Matrix& matrix, Body body) {
   with_format(matrix.format, [&](auto format) {
@@ -80,12 +81,11 @@ void with_layout(const Matrix& matrix, Body body) {
 }  // namespace
 
 void Matrix::write_rows(Pool& pool, int first, const Slice& slice) const {
-  with_layout(*this, [&](auto f, auto planes) {
-    pool.run(ceil_div(slice.rows, kPanelWidth), [&](int task) {
-      const int begin = task * kPanelWidth;
-      const auto write = is_int16() ? write_int16_rows : write_some_rows<f(), planes()>;
-      write(*this, first, slice, begin, std::min(slice.rows, begin + kPanelWidth));
-    });
+  auto* write = write_int16_rows;
+  if (!is_int16()) with_layout(*this, [&](auto f, auto planes) { write = write_some_rows<f(), planes()>; });
+  pool.run(ceil_div(slice.rows, kPanelWidth), [&](int task) {
+    const int begin = task * kPanelWidth;
+    write(*this, first, slice, begin, std::min(slice.rows, begin + kPanelWidth));
   });
 }
 
@@ -94,7 +94,8 @@ void Matrix::read_row(int row, float* out) const {
   const Place place = locate(*this, row);
   with_layout(*this, [&](auto f, auto planes) {
     for (int index = 0; index < groups(); index++) {
-      const Group<f(), planes()> weights(header(place.panel, index), panel(place.panel) + bytes_before(index * group), plane_bytes);
+      const uint8_t* first = panel(place.panel) + bytes_before(index * group);
+      const Group<f(), planes()> weights(header(place.panel, index), first, plane_bytes);
       for (int k = 0; k < std::min(group, inputs - index * group); k++) {
         *out++ = (place.side ? weights.decode(k, 1) : weights.decode(k, 0))[place.lane];
       }

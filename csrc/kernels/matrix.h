@@ -33,7 +33,7 @@ constexpr int bits_of(Format f) {
 constexpr int block_of(Format f) { return is_float(f) ? 1 : is_fp4(f) ? 16 : 32; }
 // Of one input's weights in a panel.
 constexpr int input_bytes(Format f) { return kPanelWidth * bits_of(f) / 8; }
-// Where inputs are rounded. A block is whole rounds of pieces, so each begins in the first plane.
+// Of a matrix that meets rounded inputs. A block is whole rounds of pieces, so each begins in the first plane.
 constexpr int planes_of(Format f) { return !kWantsStreams || !is_integer(f) ? 1 : is_fp4(f) ? 2 : 4; }
 constexpr int scale_bytes(Format f) { return is_float(f) ? 0 : is_fp4(f) ? 1 : f == Format::int4 ? 2 : 4; }
 constexpr int header_bytes(Format f) { return kPanelWidth * (scale_bytes(f) + has_zeros(f)); }
@@ -53,7 +53,7 @@ STANCHION_INLINE void with_format(Format format, Body body) {
 //
 // Integers lie four inputs to a word, as dot-product instructions take them; 4-bit formats keep the
 // next four in the high nibbles. A word of bfloat16s has both sides of a lane.
-template <Format F, int Planes = 1>
+template <Format F, int Planes>
 struct Group {
   const uint8_t* weights;
   size_t plane_bytes;

@@ -47,7 +47,7 @@ struct Panels {
     }
   }
 
-  template <Format F, int Planes = 1>
+  template <Format F, int Planes>
   STANCHION_INLINE Group<F, Planes> group(size_t offset = 0) const { return {header, start + offset, apart}; }
 
   template <Format F>
@@ -101,7 +101,7 @@ struct FloatTile {
     for (int base = slab.begin; base < slab.end; base += matrix.group, panels.next_group<F>()) {
       const size_t offset = size_t(base - slab.begin) * input_bytes(F);
       const auto groups = [&]<int... Panel>(std::integer_sequence<int, Panel...>) {
-        return std::array{panels.group<F>(offset + Panel * panels.apart)...};
+        return std::array{panels.group<F, 1>(offset + Panel * panels.apart)...};
       }(std::make_integer_sequence<int, Count>{});
       const size_t size = std::min(matrix.group, slab.end - base);
       for (size_t block = 0; block < size; block += kBlock, x += (Rows - 1) * kBlock) {
@@ -265,7 +265,7 @@ struct IntegerTile {
     for (int base = panels.slab.begin; base < end; base += width, panels.next_group<F>()) {
       Vec sums[Rows][2];
       STANCHION_UNROLL for (int i = 0; i < 2 * Rows; i++) {
-        sums[i / 2][i % 2] = to_float(panels.group<F>().zeros[i % 2]) * x[i / 2].minus_group_sum;
+        sums[i / 2][i % 2] = to_float(panels.group<F, kPlanes>().zeros[i % 2]) * x[i / 2].minus_group_sum;
       }
       if (Rows > 3) forget_memory();
       for (int left = std::min(width, end - base); left > 0; left -= kBlock, x += Rows, offset += kBlockBytes) {
@@ -276,7 +276,7 @@ struct IntegerTile {
         }
       }
       if (Rows > 3) forget_memory();
-      const Group<F> group = panels.group<F>();
+      const Group<F, kPlanes> group = panels.group<F, kPlanes>();
       STANCHION_UNROLL for (int i = 0; i < 2 * Rows; i++) {
         out[i / 2][i % 2] = fma(sums[i / 2][i % 2], group.scales[i % 2], out[i / 2][i % 2]);
       }

@@ -68,8 +68,9 @@ def test_every_fp8_value_decodes_exactly(kernels):
     assert_array_equal(rig.run(), table.to_float32())
 
 
+@pytest.mark.parametrize("round_inputs", [False, True])
 @pytest.mark.parametrize("kind", [*TOPS, NVFP4, MXFP4], ids=str)
-def test_a_table_of_many_panels_and_groups_gives_each_of_its_rows(kernels, kind):
+def test_a_table_of_many_panels_and_groups_gives_each_of_its_rows(kernels, kind, round_inputs):
     if kind in TOPS:
         table = random_integers(kind, 70, 160, 64)
     else:
@@ -77,7 +78,8 @@ def test_a_table_of_many_panels_and_groups_gives_each_of_its_rows(kernels, kind)
         table = fp4(
             kind, rng.integers(0, 16, (70, 160)), rng.integers(110, 126, groups), np.ones(70)
         )
-    rig = Rig(kernels, ops.Embed(Linear.of({"w": 70}, 160)), length=70, given={"w": table})
+    embed = ops.Embed(Linear.of({"w": 70}, 160))
+    rig = Rig(kernels, embed, length=70, given={"w": table}, round_inputs=round_inputs)
     assert_array_equal(rig.run(rig.span(0, 70, tokens=list(range(70)))), table.to_float32())
 
 
