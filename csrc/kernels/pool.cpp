@@ -1,17 +1,15 @@
 #include "pool.h"
 
-#if defined(__linux__)
-#include <pthread.h>
-#include <sched.h>
-#endif
-
 #include <chrono>
 #include <stdexcept>
 #include <utility>
 
+#include "placement.h"
+
 namespace STANCHION_ISA {
 namespace {
 
+// The next op is microseconds away, so a thread spins before it sleeps.
 constexpr auto kSpinTime = std::chrono::microseconds(100);
 
 void relax() {
@@ -40,17 +38,23 @@ Tasks claim(std::atomic<uint64_t>& range, bool from_front) {
   return {};
 }
 
-}  // namespace
-
+// Waits only briefly, and says whether that was enough.
 template <class Condition>
-void Pool::Signal::wait(Condition holds) {
-  if (holds()) return;
+bool spin_until(Condition holds) {
+  if (holds()) return true;
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   do {
     for (int i = 0; i < 64; i++, relax()) {
-      if (holds()) return;
+      if (holds()) return true;
     }
   } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+}  // namespace
+
+template <class Condition>
+void Pool::Signal::sleep_until(Condition holds) {
   std::unique_lock lock(mutex_);
   sleepers_++;
   changed_.wait(lock, holds);
@@ -66,6 +70,7 @@ void Pool::Signal::notify() {
 Pool::Pool(int threads) {
   if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
   shares_ = std::vector<Share>(threads);
+  statuses_ = std::vector<Status>(threads);
   try {
     for (int thread = 1; thread < threads; thread++) {
       helpers_.emplace_back([this, thread] { serve(thread); });
@@ -87,13 +92,25 @@ void Pool::stop() {
 // Linux tends to wake a thread on the waker's CPU, above all in a virtual machine, and takes
 // milliseconds to part them again. A step is only a few of those.
 void Pool::keep_helpers_away() {
-#if defined(__linux__)
-  const int cpu = sched_getcpu();
-  cpu_set_t others;
-  if (cpu < 0 || std::exchange(callers_cpu_, cpu) == cpu || sched_getaffinity(0, sizeof others, &others) != 0) return;
-  if (CPU_COUNT(&others) > 1) CPU_CLR(cpu, &others);
-  for (std::thread& helper : helpers_) pthread_setaffinity_np(helper.native_handle(), sizeof others, &others);
-#endif
+  const int cpu = current_cpu();
+  if (cpu < 0 || std::exchange(callers_cpu_, cpu) == cpu) return;
+  for (std::thread& helper : helpers_) keep_off(helper, cpu);
+}
+
+// One that holds up the job, because another program has its CPU.
+std::thread* Pool::straggler() {
+  for (int thread = 1; thread < threads(); thread++) {
+    if (statuses_[thread].is_working && is_stalled(helpers_[thread - 1])) return &helpers_[thread - 1];
+  }
+  return nullptr;
+}
+
+// The caller's CPU falls idle, and helpers are kept off it. So it is lent to one that needs it.
+void Pool::sleep_until_done() {
+  std::thread* borrower = straggler();
+  if (borrower) pin(*borrower, current_cpu());
+  finished_.sleep_until([this] { return is_done(); });
+  if (borrower) keep_off(*borrower, callers_cpu_);
 }
 
 void Pool::run(int count, const void* state, Call call) {
@@ -112,9 +129,8 @@ void Pool::run(int count, const void* state, Call call) {
   std::atomic_thread_fence(std::memory_order_seq_cst);  // or a helper could fall asleep unseen
   started_.notify();
   left_to_helpers_ += count;
-  const auto is_done = [this] { return helped_ == left_to_helpers_; };
   for (int offset = 0; offset < threads() && (offset == 0 || !is_done()); offset++) left_to_helpers_ -= work_on(0, offset);
-  finished_.wait(is_done);
+  if (!spin_until([this] { return is_done(); })) sleep_until_done();
 }
 
 // Empties the share that is `offset` after the thread's own, and returns how many tasks it ran.
@@ -137,11 +153,14 @@ int Pool::work_on(int thread, int offset) {
 
 void Pool::serve(int thread) {
   for (uint64_t seen = 0; !stopping_;) {
-    started_.wait([&] { return shares_[thread].job != seen || stopping_; });
+    const auto is_called = [&] { return shares_[thread].job != seen || stopping_; };
+    if (!spin_until(is_called)) started_.sleep_until(is_called);
     seen = shares_[thread].job;
+    statuses_[thread].is_working.store(true, std::memory_order_relaxed);
     for (int offset = 0; offset < threads(); offset++) {
       if (const int done = work_on(thread, offset)) helped_ += done, finished_.notify();
     }
+    statuses_[thread].is_working.store(false, std::memory_order_relaxed);
   }
 }
 

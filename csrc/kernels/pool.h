@@ -50,11 +50,15 @@ class Pool {
     Call call = nullptr;
   };
 
-  // Waits by spinning briefly, since the next op is microseconds away, and then by sleeping.
+  // In a line of its own, which other threads seldom read.
+  struct alignas(64) Status {
+    std::atomic<bool> is_working{false};
+  };
+
   class Signal {
    public:
     template <class Condition>
-    void wait(Condition holds);
+    void sleep_until(Condition holds);
     void notify();
 
    private:
@@ -69,8 +73,12 @@ class Pool {
   void serve(int thread);
   void stop();
   void keep_helpers_away();
+  bool is_done() const { return helped_ == left_to_helpers_; }
+  std::thread* straggler();
+  void sleep_until_done();
 
   std::vector<Share> shares_;
+  std::vector<Status> statuses_;
   std::vector<std::thread> helpers_;
   std::atomic<bool> stopping_{false};
   Signal started_, finished_;
