@@ -5,6 +5,7 @@ import pytest
 
 from stanchion.core.config import DraftCosts, SchedulerConfig
 from stanchion.core.draft_timer import DraftTimer
+from stanchion.core.drafts import draft_can_pay
 from stanchion.core.scheduler import Scheduler
 from stanchion.core.work import make_step
 from stanchion.types.cache import CacheGroup, CacheShape
@@ -71,6 +72,16 @@ def test_a_model_guesses_only_beside_few_streams_and_never_before_a_first_token(
     prompt, *later = spans(start(MODEL, streams, draft_costs=DraftCosts(0.2, 0.2)), 20)
     assert not prompt.guesses and [bool(span.guesses) for span in later] == [pays] * 19
     assert len(later[-1].tokens) == (5 if pays else 1)
+
+
+@pytest.mark.parametrize(
+    "share, first_chance, pays",
+    [(0.3, 0.7, True), (0.5, 0.7, False), (0.5, 0.85, True), (0.65, 0.85, False)],
+)
+def test_whether_a_model_will_ever_guess_is_known_at_the_start(share, first_chance, pays):
+    scheduler = start(MODEL, draft_costs=DraftCosts(share, first_chance=first_chance))
+    assert draft_can_pay(scheduler.config) == pays
+    assert any(span.guesses for span in spans(scheduler, 100)) == pays
 
 
 def guessing_steps(streams, row_seconds, steps=600):

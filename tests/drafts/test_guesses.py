@@ -110,4 +110,4 @@ def test_quantising_a_draft_makes_its_guesses_cheaper_but_not_its_catching_up(ti
     config = ITSELF | {"quantization": "int4", "num_speculative_tokens": 3}
     plan = LaunchPlan(EngineConfig(model=str(tiny), speculative_config=config))
     device = replace(Offline(tiny, threads=1).device, weight_bytes=500, draft_bytes=100)
-    assert astuple(plan.draft.costs(device)) == pytest.approx((0.25, 1))
+    assert astuple(plan.draft.costs(device)) == pytest.approx((0.25, 1, 0.85))

@@ -9,7 +9,8 @@ from stanchion.engine.plan_memory import forecast
 from stanchion.types.config import EngineConfig
 from stanchion.types.errors import StartupError
 from stanchion.types.speculation import DraftChoice, Speculation
-from tests.support.tiny import edit_json, edit_tensors
+from tests.support.server import serve
+from tests.support.tiny import edit_json, edit_tensors, make_checkpoint
 
 
 def plan_of(target, config, **settings):
@@ -25,6 +26,17 @@ def start(target, config):
 def test_vllms_names_for_mtp_need_no_model_and_no_count():
     wanted = Speculation(1, draft=DraftChoice("mtp"))
     assert Speculation.from_config({"method": "qwen3_next_mtp", "enforce_eager": True}) == wanted
+
+
+def test_a_quantization_alone_makes_the_target_draft_for_itself():
+    config = {"quantization": "int4", "num_speculative_tokens": 3}
+    assert Speculation.from_config(config).draft == DraftChoice("draft_model", quantization="int4")
+
+
+def test_a_draft_too_heavy_ever_to_guess_is_named_at_the_start(tiny, tmp_path):
+    flags = "-sc.model", make_checkpoint(tmp_path), "-sc.num_speculative_tokens", 3
+    with serve(tiny, "--threads", 1, *flags) as server:
+        assert "will never guess: its pass costs about 100% of the target's" in server.log()
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,6 @@ def test_a_restarted_worker_drafts_again_and_only_from_the_same_files(tiny, serv
                 os.utime(draft / "model.safetensors", ns=(1, 1))
             (worker,) = drafting.workers()
             worker.kill()
-        assert counts[0] < counts[1] < counts[2]
+        assert counts[0] < counts[1] < counts[2] and "never guess" not in drafting.log()
         eventually(lambda: "is not the file that this engine started with" in drafting.log())
         assert f"the draft {draft} cannot be used" in drafting.log()

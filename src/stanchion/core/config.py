@@ -29,6 +29,7 @@ EVEN_COSTS = RowCosts()
 class DraftCosts:
     share: float = 0.0  # a pass of the draft, as a share of the target's over as many rows
     catching_up: float = 0.0  # for each row that it let pass, in the target's rows
+    first_chance: float = 0.7  # that a guess is right, before any has been seen
 
 
 FREE_DRAFTS = DraftCosts()

@@ -15,7 +15,6 @@ if TYPE_CHECKING:  # a sequence holds a DraftRecord
     from stanchion.core.cache import CacheManager
     from stanchion.core.sequence import Sequence, Update, Work
 
-FIRST_CHANCE = 0.7  # that a guess is right, before any has been seen
 ENGINE_MEMORY = 1000  # steps; a draft that never pays is tried about ten times in as many
 MARGIN = 0.1  # of a step's cost, which guessing must promise to save: the costs are estimates
 PRIOR_WEIGHT = 4  # in outcomes
@@ -73,7 +72,8 @@ class DraftPolicy:
         spare = min(left, self._cache.room(sequence) - known)
         if speculation.draft is None and sequence.is_prefilling and spare > 0:
             record.guesses = lookup(sequence.tokens.tobytes(), speculation)  # later, the worker's
-        chance = record.odds.chance(self._odds.chance(FIRST_CHANCE))
+        costs = self._config.draft_costs
+        chance = record.odds.chance(self._odds.chance(costs.first_chance))
         token_cost = 1 + self._config.balance_rows / rows
         if speculation.draft is not None and known > len(sequence.tokens):
             sound = record.asked
@@ -86,8 +86,7 @@ class DraftPolicy:
         guesses = 0
         # A prompt's last step asks for none, or its first token would wait for the draft's prefill.
         if speculation.draft is not None and not sequence.is_prefilling and self._timer.may_guess:
-            costs = self._config.draft_costs
-            guess_cost = 1 + costs.share * (1 + self._config.balance_rows / spans)
+            guess_cost = _guess_cost(self._config, spans)
             most = min(speculation.tokens, spare - count - 1, self._config.step_tokens - rows)
             most = min(most, (speculation.draft.max_length or known + most) - known)
             _, cost = _cheapest(most, chance, token_cost, guess_cost)
@@ -119,6 +118,19 @@ class DraftPolicy:
             self._odds.add(outcomes)
             record.guesses = list(update.tokens[-1].guesses)
             update.tokens[:] = [d._replace(guesses=()) if d.guesses else d for d in update.tokens]
+
+
+def draft_can_pay(config: SchedulerConfig) -> bool:
+    """Whether it is ever asked to guess. One stream is its best case."""
+    assert config.speculation is not None
+    most, chance = config.speculation.tokens, config.draft_costs.first_chance
+    token_cost = 1 + config.balance_rows
+    _, cost = _cheapest(most, chance, token_cost, _guess_cost(config, 1))
+    return token_cost - cost > MARGIN * token_cost
+
+
+def _guess_cost(config: SchedulerConfig, spans: int) -> float:
+    return 1 + config.draft_costs.share * (1 + config.balance_rows / spans)
 
 
 def _cheapest(most: int, chance: float, token_cost: float, draft_cost: float) -> tuple[int, float]:

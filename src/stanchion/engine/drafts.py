@@ -18,6 +18,8 @@ from stanchion.types.errors import StartupError
 from stanchion.types.speculation import DraftChoice
 from stanchion.types.worker import Device, Draft, Identity
 
+COPY_CHANCE = 0.85  # that a quantised copy of the target guesses right, as measured at int4
+
 
 class DraftPlan:
     """`repository`, `values` and `target` are the target's."""
@@ -83,7 +85,9 @@ class DraftPlan:
         reading = _bytes_read(draft, device.draft_bytes) / theirs
         arithmetic = costs.flops(draft.trace.calls, 0) / costs.flops(target.trace.calls, 0)
         slowness = self._config.grid.ranks / ranks
-        return DraftCosts(slowness * reading, slowness * arithmetic * can_lag(draft, ranks))
+        priced = DraftCosts(slowness * reading, slowness * arithmetic * can_lag(draft, ranks))
+        is_copy = self._is_own and self.choice.method == "draft_model"
+        return replace(priced, first_chance=COPY_CHANCE) if is_copy else priced
 
 
 def _bytes_read(model: Model, weight_bytes: int) -> float:

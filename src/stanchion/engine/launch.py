@@ -12,6 +12,7 @@ from stanchion.cluster.group import Place, WorkerGroup
 from stanchion.cluster.merge import disagreement
 from stanchion.cluster.process import WorkerProcess
 from stanchion.cluster.ray import RayWorkers
+from stanchion.core.drafts import draft_can_pay
 from stanchion.engine import sizing, supervisor
 from stanchion.engine.engine import Engine
 from stanchion.engine.model import ModelText
@@ -111,6 +112,12 @@ async def _launch(
     )
     if plan.draft:
         steps = replace(steps, draft_costs=plan.draft.costs(device))
+        if not draft_can_pay(steps):
+            log.warning(
+                "The draft takes memory but will never guess: its pass costs about %.0f%% of the "
+                "target's, too much to repay. Use a smaller draft, or one with fewer bits",
+                100 * steps.draft_costs.share,
+            )
     if model.emits and model.longest_joined:  # a joined prompt can never be resumed
         steps = replace(steps, prefix_caching=False)
     plan.adapters.has_fixed_slots = device.fixes_slots

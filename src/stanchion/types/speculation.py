@@ -72,6 +72,8 @@ def _lookup_range(given: dict[str, Any]) -> tuple[int, int]:
 def _draft_choice(method: Any, model: str | None, given: dict[str, Any]) -> DraftChoice:
     if method is not None and method.endswith("_mtp"):  # vLLM has a name for each family's
         method = "mtp"
+    if method is None and model is None and "quantization" in given:
+        method = "draft_model"
     if method in NGRAM or (method and model in NGRAM):
         raise InvalidRequestError(f"the speculative method {method} cannot use the model {model}")
     if method not in get_args(DraftMethod) and (method or not model):
