@@ -11,6 +11,8 @@ namespace {
 
 // The next op is microseconds away, so a thread spins before it sleeps.
 constexpr auto kSpinTime = std::chrono::microseconds(100);
+// Meanwhile, a caller looks this often for a helper that has stalled.
+constexpr auto kPatience = kSpinTime / 4;
 
 void relax() {
 #if defined(__x86_64__)
@@ -38,11 +40,11 @@ Tasks claim(std::atomic<uint64_t>& range, bool from_front) {
   return {};
 }
 
-// Waits only briefly, and says whether that was enough.
+// False if the time ran out first.
 template <class Condition>
-bool spin_until(Condition holds) {
+bool spin_until(Condition holds, std::chrono::microseconds time) {
   if (holds()) return true;
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  const auto deadline = std::chrono::steady_clock::now() + time;
   do {
     for (int i = 0; i < 64; i++, relax()) {
       if (holds()) return true;
@@ -105,11 +107,16 @@ std::thread* Pool::straggler() {
   return nullptr;
 }
 
-// The caller's CPU falls idle, and helpers are kept off it. So it is lent to one that needs it.
-void Pool::sleep_until_done() {
-  std::thread* borrower = straggler();
+// Helpers are kept off the caller's CPU, which would idle while it sleeps. So it lends that to a straggler.
+void Pool::wait_for_helpers() {
+  const auto has_ended = [this] { return is_done(); };
+  std::thread* borrower = nullptr;
+  for (int turn = 0; turn < kSpinTime / kPatience && !borrower; turn++) {
+    if (spin_until(has_ended, kPatience)) return;
+    borrower = straggler();
+  }
   if (borrower) pin(*borrower, current_cpu());
-  finished_.sleep_until([this] { return is_done(); });
+  finished_.sleep_until(has_ended);
   if (borrower) keep_off(*borrower, callers_cpu_);
 }
 
@@ -130,7 +137,7 @@ void Pool::run(int count, const void* state, Call call) {
   started_.notify();
   left_to_helpers_ += count;
   for (int offset = 0; offset < threads() && (offset == 0 || !is_done()); offset++) left_to_helpers_ -= work_on(0, offset);
-  if (!spin_until([this] { return is_done(); })) sleep_until_done();
+  wait_for_helpers();
 }
 
 // Empties the share that is `offset` after the thread's own, and returns how many tasks it ran.
@@ -154,7 +161,7 @@ int Pool::work_on(int thread, int offset) {
 void Pool::serve(int thread) {
   for (uint64_t seen = 0; !stopping_;) {
     const auto is_called = [&] { return shares_[thread].job != seen || stopping_; };
-    if (!spin_until(is_called)) started_.sleep_until(is_called);
+    if (!spin_until(is_called, kSpinTime)) started_.sleep_until(is_called);
     seen = shares_[thread].job;
     statuses_[thread].is_working.store(true, std::memory_order_relaxed);
     for (int offset = 0; offset < threads(); offset++) {

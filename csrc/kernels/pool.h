@@ -75,7 +75,7 @@ class Pool {
   void keep_helpers_away();
   bool is_done() const { return helped_ == left_to_helpers_; }
   std::thread* straggler();
-  void sleep_until_done();
+  void wait_for_helpers();
 
   std::vector<Share> shares_;
   std::vector<Status> statuses_;
