@@ -82,6 +82,15 @@ def test_many_programs_read_a_row_and_one_goes_back_to_little_of_it(monkeypatch,
     assert [(d.token, d.rank) for d in drawn] == [(d.token, d.rank) for d in wanted]
 
 
+def test_tied_tokens_that_rank_below_a_winner_are_not_read_again(monkeypatch):
+    blocks, listed_ids = [], sampling._listed_ids
+    monkeypatch.setattr(sampling, "_listed_ids", lambda *x: (blocks.append(1), listed_ids(*x))[1])
+    draws = [make_draw(seed=seed, temperature=1, top_p=1e-9) for seed in range(3)]
+    kernels = TritonKernels(torch.device("cpu"), torch.float32)
+    assert [drawn.token for drawn in draw_rows(kernels, np.zeros((3, 32_768)), draws)] == [0] * 3
+    assert 0 < len(blocks) < 5 * 3 * 16  # a row has 16, and each of about ten rounds reads twice
+
+
 def noise_of(seed, position, size):
     def scramble(x):
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
@@ -99,10 +108,10 @@ def noise_of(seed, position, size):
 def test_a_client_that_makes_the_lightest_token_win_each_race_gets_only_a_few(monkeypatch, cut):
     logits = np.float32([np.log(noise_of(7, 3, 400)) / 2])  # as its logit_bias could make them
     draws, native = [make_draw(seed=7, position=3, temperature=1, **cut)], load_kernels()
-    races, race = [], sampling._race
-    monkeypatch.setattr(sampling, "_race", lambda *x: (races.append(1), race(*x))[1])
+    rounds, measure = [], sampling._measure
+    monkeypatch.setattr(sampling, "_measure", lambda *x: (rounds.append(1), measure(*x))[1])
     [drawn] = draw_rows(TritonKernels(torch.device("cpu"), torch.float32), logits, draws)
-    assert sampling.RACES.value < len(races) < 30  # one for each token would be 100 or more
+    assert sampling.RACES.value < len(rounds) < 45  # one for each token would be 100 or more
     nucleus = wanted_distribution(np.float64(logits[0]), **cut)
     assert drawn.token == min(nucleus, key=nucleus.get)
     assert drawn.token == Drawn(*native.draw_tokens(native.Pool(1), logits, draws)[0]).token

@@ -29,7 +29,7 @@ SAMPLE, NOT_FINITE, NO_TOKEN = map(tl.constexpr, (step.SAMPLE, step.NOT_FINITE, 
 ODD, FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, (sampling.ODD, *sampling.MULTIPLIERS))
 TOP_KEY = tl.constexpr(0x3F800001 << 32)  # above that of a weight of 1, which is the largest
 FEW = tl.constexpr(6)  # surplus keys, which are quicker to drop one by one than by bisecting
-RACES = tl.constexpr(12)  # whose winners lie outside the nucleus, before it bisects
+RACES = tl.constexpr(12)  # top-p starts to bisect after this many
 INFINITY, NO_MIN_P = tl.constexpr(float("inf")), tl.constexpr(float(FLOAT32.tiny))
 
 
@@ -161,17 +161,22 @@ def _keep_to_nucleus(
     high, rounds = tl.full((), TOP_KEY, tl.int64), tl.full((), 0, tl.int32)
     while key < high:  # the nucleus's least key is no higher than `high`
         pivot = tl.where(rounds < RACES, key, (key + high) >> 1) + 1
-        higher = _list_runs(
-            listed, heaviest.to(tl.int32, bitcast=True) >= (pivot >> 32).to(tl.int32)
-        )
-        ahead = _measure(scored, higher, pivot, True, SIZE, BLOCK)[0]
+        higher = _list_runs(listed, _may_outrank(heaviest, key))
+        ahead, _, below = _measure(scored, higher, pivot, True, SIZE, BLOCK)
         if ahead >= wanted:
             token = _race(scored, higher, pivot, noise_key, SIZE, BLOCK)
             key = _weigh(scored, token, SIZE)[1]
         else:
-            high = pivot - 1
+            high = below
         rounds += 1
     return token
+
+
+@triton.jit
+def _may_outrank(heaviest: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Which runs may hold a higher key. It compares halves, since whole keys spill registers."""
+    wins_ties = tl.arange(0, heaviest.shape[0]) * RUN < 0x7FFFFFFF - key.to(tl.int32)
+    return heaviest.to(tl.int32, bitcast=True) + wins_ties.to(tl.int32) > (key >> 32).to(tl.int32)
 
 
 @triton.jit
