@@ -1,6 +1,6 @@
 """Speed with each kind of draft, as a ratio to the same server without drafts.
 
-python -m benchmarks.speculation [ngram] [small] [itself] [135M] [--cases greedy ...] [--seconds N]
+python -m benchmarks.speculation [ngram] [small] [itself] [small-itself] [--cases ...] [--seconds N]
 """
 
 import argparse
@@ -84,7 +84,7 @@ DRAFTS = {
     "ngram": ("135M", NGRAM, COPYING),
     "small": ("360M", INT4 | {"model": REAL["135M"]}, CHATTING),
     "itself": ("360M", INT4, CHATTING),
-    "135M": ("135M", INT4, CHATTING),
+    "small-itself": ("135M", INT4, CHATTING),
 }
 
 

@@ -21,6 +21,7 @@ void keep_off(std::thread& thread, int cpu) {
 
 void pin(std::thread& thread, int cpu) {
   cpu_set_t only;
+  if (sched_getaffinity(0, sizeof only, &only) != 0) return;  // `keep_off` could not undo it
   CPU_ZERO(&only);
   CPU_SET(cpu, &only);
   pthread_setaffinity_np(thread.native_handle(), sizeof only, &only);

@@ -8,7 +8,7 @@ namespace STANCHION_ISA {
 // The calling thread's, or -1.
 int current_cpu();
 
-// To the calling thread's CPUs but that one, unless it has no other.
+// Gives the thread all of the caller's CPUs except `cpu`. If that is the only one, they share it.
 void keep_off(std::thread& thread, int cpu);
 
 void pin(std::thread& thread, int cpu);

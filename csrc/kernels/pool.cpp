@@ -99,7 +99,7 @@ void Pool::keep_helpers_away() {
   for (std::thread& helper : helpers_) keep_off(helper, cpu);
 }
 
-// One that holds up the job, because another program has its CPU.
+// A helper that stopped running in mid-job, most likely because another program took its CPU.
 std::thread* Pool::straggler() {
   for (int thread = 1; thread < threads(); thread++) {
     if (statuses_[thread].is_working && is_stalled(helpers_[thread - 1])) return &helpers_[thread - 1];

@@ -115,8 +115,9 @@ async def _launch(
         if not draft_can_pay(steps):
             log.warning(
                 "The draft takes memory but will never guess: its pass costs about %.0f%% of the "
-                "target's, too much to repay. Use a smaller draft, or one with fewer bits",
+                "target's, too much to repay with an assumed %.0f%% of guesses right",
                 100 * steps.draft_costs.share,
+                100 * steps.draft_costs.first_chance,
             )
     if model.emits and model.longest_joined:  # a joined prompt can never be resumed
         steps = replace(steps, prefix_caching=False)

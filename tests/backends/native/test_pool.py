@@ -32,3 +32,4 @@ def test_a_stalled_helper_borrows_the_callers_cpu_for_that_job_only(straggler, t
         cpu not in before and during == [cpu] and after == before
         for cpu, before, during, after in jobs
     )
+    assert all(len(after) == len(os.sched_getaffinity(0)) - 1 for *_, after in jobs)
