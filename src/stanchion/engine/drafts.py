@@ -18,7 +18,7 @@ from stanchion.types.errors import StartupError
 from stanchion.types.speculation import DraftChoice
 from stanchion.types.worker import Device, Draft, Identity
 
-COPY_CHANCE = 0.85  # that a quantised copy of the target guesses right, as measured at int4
+COPY_CHANCE = 0.85  # that a quantised copy of the target guesses right, like SmolLM2-360M at int4
 
 
 class DraftPlan:
