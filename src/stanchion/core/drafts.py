@@ -89,11 +89,10 @@ class DraftPolicy:
             guess_cost = _guess_cost(self._config, spans)
             most = min(speculation.tokens, spare - count - 1, self._config.step_tokens - rows)
             most = min(most, (speculation.draft.max_length or known + most) - known)
-            _, cost = _cheapest(most, chance, token_cost, guess_cost)
-            saving = token_cost - cost
-            if saving > MARGIN * token_cost and saving * left > costs.catching_up * record.lag:
-                guesses = most
-                record.least_chance = self._timer.price.in_tokens(guess_cost / cost) / chance
+            saving = _saving(most, chance, token_cost, guess_cost)
+            if saving and saving * left > costs.catching_up * record.lag:
+                guesses, price = most, guess_cost / (token_cost - saving)
+                record.least_chance = self._timer.price.in_tokens(price) / chance
         self._cache.grow(sequence, known + count + guesses)
         record.asked = guesses
         return count, guesses
@@ -124,9 +123,13 @@ def draft_can_pay(config: SchedulerConfig) -> bool:
     """Whether it is ever asked to guess. One stream is its best case."""
     assert config.speculation is not None
     most, chance = config.speculation.tokens, config.draft_costs.first_chance
-    token_cost = 1 + config.balance_rows
-    _, cost = _cheapest(most, chance, token_cost, _guess_cost(config, 1))
-    return token_cost - cost > MARGIN * token_cost
+    return _saving(most, chance, 1 + config.balance_rows, _guess_cost(config, 1)) > 0
+
+
+def _saving(most: int, chance: float, token_cost: float, guess_cost: float) -> float:
+    """What guessing takes off a token's cost, or 0 if that is within the margin."""
+    saving = token_cost - _cheapest(most, chance, token_cost, guess_cost)[1]
+    return saving if saving > MARGIN * token_cost else 0.0
 
 
 def _guess_cost(config: SchedulerConfig, spans: int) -> float:
