@@ -64,6 +64,13 @@ def test_every_setting_gives_the_native_token_rank_and_logprobs(kernels, monkeyp
     assert sum(drawn.rank > 3 for drawn in wanted) > 40
 
 
+def calls_of(name, monkeypatch):
+    """A list that grows with each call of one of the sampler's Triton functions."""
+    calls, function = [], getattr(sampling, name)
+    monkeypatch.setattr(sampling, name, lambda *x: (calls.append(name), function(*x))[1])
+    return calls
+
+
 @pytest.mark.parametrize(
     "cut, share",
     [({}, 0.5), ({"top_p": 0.9}, 1), ({"top_k": 20, "top_p": 0.8}, 1), ({"min_p": 0.05}, 0.5)],
@@ -72,8 +79,7 @@ def test_many_programs_read_a_row_and_one_goes_back_to_little_of_it(monkeypatch,
     size, native = 50_000, load_kernels()
     logits = 3 * np.random.default_rng(0).normal(size=(6, size)).astype(np.float32)
     draws = [make_draw(seed=seed, temperature=0.8, **cut) for seed in range(len(logits))]
-    blocks, listed_ids = [], sampling._listed_ids
-    monkeypatch.setattr(sampling, "_listed_ids", lambda *x: (blocks.append(1), listed_ids(*x))[1])
+    blocks = calls_of("_listed_ids", monkeypatch)
     with mock.patch.object(sampling._survey, "run", wraps=sampling._survey.run) as survey:
         drawn = draw_rows(TritonKernels(torch.device("cpu"), torch.float32), logits, draws)
     assert survey.call_args.kwargs["grid"] == (6, 25)
@@ -83,8 +89,7 @@ def test_many_programs_read_a_row_and_one_goes_back_to_little_of_it(monkeypatch,
 
 
 def test_tied_tokens_that_rank_below_a_winner_are_not_read_again(monkeypatch):
-    blocks, listed_ids = [], sampling._listed_ids
-    monkeypatch.setattr(sampling, "_listed_ids", lambda *x: (blocks.append(1), listed_ids(*x))[1])
+    blocks = calls_of("_listed_ids", monkeypatch)
     draws = [make_draw(seed=seed, temperature=1, top_p=1e-9) for seed in range(3)]
     kernels = TritonKernels(torch.device("cpu"), torch.float32)
     assert [drawn.token for drawn in draw_rows(kernels, np.zeros((3, 32_768)), draws)] == [0] * 3
@@ -108,8 +113,7 @@ def noise_of(seed, position, size):
 def test_a_client_that_makes_the_lightest_token_win_each_race_gets_only_a_few(monkeypatch, cut):
     logits = np.float32([np.log(noise_of(7, 3, 400)) / 2])  # as its logit_bias could make them
     draws, native = [make_draw(seed=7, position=3, temperature=1, **cut)], load_kernels()
-    rounds, measure = [], sampling._measure
-    monkeypatch.setattr(sampling, "_measure", lambda *x: (rounds.append(1), measure(*x))[1])
+    rounds = calls_of("_measure", monkeypatch)
     [drawn] = draw_rows(TritonKernels(torch.device("cpu"), torch.float32), logits, draws)
     assert sampling.RACES.value < len(rounds) < 45  # one for each token would be 100 or more
     nucleus = wanted_distribution(np.float64(logits[0]), **cut)
