@@ -125,6 +125,7 @@ def _attend(
     lane_rows = tl.arange(0, LANES) // ROW_LANES
     members = tl.program_id(0) // KV_HEADS * ROW_LANES + tl.arange(0, LANES) % ROW_LANES
     heads = kv_head * GROUP + members
+    keys, values = keys + kv_head * KEY_SIZE, values + kv_head * KEY_SIZE
     main, rest = tl.arange(0, VALUE_BLOCK)[None, :], VALUE_SIZE + tl.arange(0, REST_BLOCK)[None, :]
 
     # Addresses that were hoisted out of this loop would crowd the sums out of the registers.
@@ -140,7 +141,7 @@ def _attend(
         if joined_after is not None:
             ahead = tl.load(joined_after + row + lane_rows, is_lane, 0)[:, None]
             least_ahead = tl.load(joined_after + row)
-        scale = tl.load(scales + start + lane_rows, is_lane, 0)[:, None] * LOG2_E
+        scale = tl.load(scales + start + lane_rows, is_lane, 1) * LOG2_E
         lanes = (row + lane_rows) * KV_HEADS * GROUP + heads
 
         whole_peak, whole_total = _start_merge(sinks, heads, is_lane & (partial < 0))
@@ -155,6 +156,7 @@ def _attend(
                     chunk_start = (start // chunk - apart) * chunk
                     low = tl.maximum(low, tl.where(apart < 2, chunk_start, 0))
                     high = tl.minimum(high, chunk_start + chunk)
+                    high = tl.where(high > low, high, 0)  # so that no block is left
                 # Between these, every row sees every key, and a block needs no mask.
                 all_see_from = tl.maximum(low, start + tl.load(tile + 1) - window)
                 all_see_to = tl.minimum(high, start + 1 + least_ahead)
@@ -164,30 +166,36 @@ def _attend(
                     query_rest = tl.load(query + rest, is_lane[:, None] & (rest < KEY_SIZE), 0)
                 for block in tl.range(low // KEYS * KEYS, high, KEYS, disable_licm=PARKS):
                     at = block + tl.arange(0, KEYS)
-                    is_key = (at >= low) & (at < high)
-                    if selection is not None:
+                    is_key = (at - low).to(tl.uint32) < (high - low).to(tl.uint32)  # both bounds
+                    if selection is None:
+                        slot = find_slots(own_pages, at, low, high, PAGE_SIZE)
+                    else:
                         chosen = tl.load(selection + row * SELECTED + at, is_key, 0).to(tl.int32)
-                        at = tl.minimum(tl.maximum(chosen, 0), start)
-                    slot = find_slots(own_pages, at, is_key, PAGE_SIZE)
-                    entry = ((slot * KV_HEADS + kv_head) * KEY_SIZE)[:, None]
+                        chosen = tl.minimum(tl.maximum(chosen, 0), start)
+                        slot = find_slots(own_pages, chosen, 0, start + 1, PAGE_SIZE)
+                    entry = slot[:, None] * (KV_HEADS * KEY_SIZE)
                     is_main = is_key[:, None] & (main < VALUE_SIZE)
                     key = load_cached(keys + entry + main, is_main, TYPE, HAS_FP8)
-                    scores = tl.dot(query_main, tl.trans(key), input_precision="ieee") * scale
-                    # Not chained: on Hopper two warp groups would each repeat one product, and
-                    # on sm_100 older Tritons get chains in a loop wrong.
+                    scores = tl.dot(query_main, tl.trans(key), input_precision="ieee")
+                    # Not chained, as a plain sum would be: on Hopper two warp groups would each
+                    # repeat one product, and on sm_100 older Tritons get chains in a loop wrong.
                     if LATENT:
                         is_rest = is_key[:, None] & (rest < KEY_SIZE)
                         tail = load_cached(keys + entry + rest, is_rest, TYPE, HAS_FP8)
-                        scores += tl.dot(query_rest, tl.trans(tail), input_precision="ieee") * scale
+                        tail_scores = tl.dot(query_rest, tl.trans(tail), input_precision="ieee")
+                        scores = tl.fma(tail_scores, 1.0, scores)
                         value = key
                     else:
                         value = load_cached(values + entry + main, is_main, TYPE, HAS_FP8)
                     if (block < all_see_from) | (block + KEYS > all_see_to):
-                        behind = position - at[None, :]
-                        is_seen = is_key[None, :] & (behind >= -ahead) & (behind < window)
+                        places = tl.arange(0, KEYS)[None, :]
+                        earliest = tl.maximum(position + 1 - window, low) - block
+                        latest = tl.minimum(position + ahead, high - 1) - block
+                        is_seen = (places >= earliest) & (places <= latest)
                         scores = tl.where(is_seen, scores, -float("inf"))
-                    higher = tl.maximum(peak, tl.max(scores, 1))
-                    weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+                    higher = tl.maximum(peak, tl.max(scores, 1) * scale)  # which is positive
+                    weights = tl.exp2(tl.fma(scores, scale[:, None], -higher[:, None]))
+                    fade = tl.exp2(peak - higher)
                     peak, total = higher, total * fade + tl.sum(weights, 1)
                     mix *= fade[:, None]
                     mix = tl.dot(weights.to(value.dtype), value, mix, input_precision="ieee")

@@ -69,7 +69,7 @@ def _score_keys(
     own_pages = pages + tl.load(origins + row)
     for block in range(tl.program_id(1) * KEYS, end, tl.num_programs(1) * KEYS):
         at = block + tl.arange(0, KEYS)
-        slots = find_slots(own_pages, at, at < end, PAGE_SIZE)
+        slots = find_slots(own_pages, at, 0, end, PAGE_SIZE)
         entries = keys + slots[:, None] * SIZE + dimensions[None, :]
         is_read = (at[:, None] < end) & (dimensions[None, :] < SIZE)
         key = load_cached(entries, is_read, query.dtype, HAS_FP8)

@@ -8,8 +8,16 @@ import triton.language as tl
 
 @triton.jit
 def find_slots(
-    block_table: tl.tensor, positions: tl.tensor, is_read: tl.tensor, PAGE_SIZE: tl.constexpr
-) -> tl.tensor:
-    """In 64 bits, since a cache can hold more values than 32 would count."""
-    pages = tl.load(block_table + positions // PAGE_SIZE, is_read, 0).to(tl.int64)
-    return pages * PAGE_SIZE + positions % PAGE_SIZE
+    block_table: tl.tensor, positions: tl.tensor, low: tl.tensor, high: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """In 64 bits, since a cache can hold more values than 32 would count.
+
+    A position outside [low, high) gets some slot that must not be read. A mask here would be
+    carried from one stage of the caller's pipeline to the next, in many instructions.
+    """
+    positions = positions.to(tl.uint32)  # whose division needs no correction for the sign
+    first, last = tl.cast(low, tl.uint32) // PAGE_SIZE, tl.cast(high - 1, tl.uint32) // PAGE_SIZE
+    places = tl.minimum(tl.maximum(positions // PAGE_SIZE, first), last)
+    pages = tl.load(block_table + places).to(tl.uint32)
+    return (pages * PAGE_SIZE + positions % PAGE_SIZE).to(tl.int64)
