@@ -72,12 +72,6 @@ def from_e4m3(codes: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def from_e2m1(codes: tl.tensor) -> tl.tensor:
-    bits = codes.to(tl.uint16)
-    return ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True) * 16384
-
-
-@triton.jit
 def load_cached(
     places: tl.tensor, is_read: tl.tensor, TYPE: tl.constexpr, HAS_FP8: tl.constexpr
 ) -> tl.tensor:

@@ -1,8 +1,8 @@
 """One matmul kernel, for single matrices, heads and experts, with what follows the sum fused.
 
-An output is a sum of segments of the inputs, in order, and a segment is a chain of blocks, in
-order. Both are fixed by the whole matrix's shape. The row count decides only how tall a tile is,
-and whether the segments run side by side.
+An output is a sum of segments of the inputs, in order, which the whole matrix's shape fixes. A
+segment is one chain of tensor-core instructions, in order. The row count decides only the size of
+a tile and of a block of inputs, and whether the segments run side by side.
 
 The weights are the left operand. Any row count then takes the same tensor-core instruction, which
 on Hopper needs 64 rows on that side, and expanded weights reach it straight from registers.
@@ -32,7 +32,7 @@ from stanchion.backends.triton.weights import (
     weight_arguments,
 )
 
-DEPTH = 64  # inputs in a block
+DEPTH, LONG_DEPTH = 64, SCALED_INPUTS  # inputs in a block
 # A narrower matrix has too few tiles to keep the memory busy, unless its inputs are split.
 BUSY_ROWS = 32768  # stored rows, times segments
 LEAST_SEGMENT = 896  # inputs; the copies that run ahead start again at each segment
@@ -53,10 +53,11 @@ def tile_height(rows: int, dtype: torch.dtype) -> int:
     return min(padded(rows), 32 if dtype == torch.float32 else 128)
 
 
-def segment_count(matrices: Matrices) -> int:
+def segment_length(matrices: Matrices) -> int:
     """From the whole matrix, or a split over ranks would change the order of the sums."""
     whole_rows = matrices.whole_outputs * (1 + matrices.gated)
-    return max(1, min(matrices.inputs // LEAST_SEGMENT, BUSY_ROWS // whole_rows))
+    count = max(1, min(matrices.inputs // LEAST_SEGMENT, BUSY_ROWS // whole_rows))
+    return blocks(matrices.inputs, count * LONG_DEPTH) * LONG_DEPTH
 
 
 def multiplies_fp8(chip: Chip, matrices: Matrices, dtype: torch.dtype) -> bool:
@@ -84,12 +85,14 @@ def multiply(
         depth, (x, input_scales) = SCALED_INPUTS, round_inputs(x)
         matrices = replace(matrices, values=matrices.values.view(x.dtype))
     is_expanded = not (is_fp8 or matrices.format.is_float)
-    segments = segment_count(matrices)
-    block_count = blocks(matrices.inputs, segments * depth)  # in a segment
+    segment = segment_length(matrices)
+    segments = blocks(matrices.inputs, segment)
     is_split = segments > 1 and rows * slots * segments <= SPLIT_ROWS
     parts = x.new_empty((segments, rows * slots, stored), dtype=torch.float32) if is_split else None
     height = routing.pairs.shape[1] if routing else tile_height(rows, x.dtype)
     is_tall = height == 128
+    if is_expanded and not is_tall and x.element_size() == 2 and chip.has_warp_groups:
+        depth = LONG_DEPTH  # which halves the loop's own instructions, and the waits for scales
     # Two wide blocks of expanded weights would not fit in the registers, nor would four sums.
     is_roomy = (matrices.format.is_float or chip.has_warp_groups) and segments == 1
     is_wide = is_roomy or not matrices.gated
@@ -115,14 +118,13 @@ def multiply(
         pairs=routing and routing.pairs,
         row_count=rows,
         row_tiles=row_tiles,
-        block_count=block_count,
         **weight_arguments(matrices, depth, chip),
         **finish,
         ROW_STRIDE=x.stride(0),
         SLOT_STRIDE=x.stride(1) if x.shape[1] > 1 else 0,
         SLOTS=slots,
         OUTPUTS=outputs,
-        SEGMENT=block_count * depth,
+        SEGMENT=segment,
         SEGMENTS=segments,
         HEIGHT=height,
         WIDTH=width,
@@ -148,14 +150,14 @@ def multiply(
     return out
 
 
-@triton.jit(do_not_specialize=["row_count", "row_tiles", "block_count"])
+@triton.jit(do_not_specialize=["row_count", "row_tiles"])
 def _multiply(
     x: tl.tensor, input_scales: tl.tensor,
     values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor,
     bias: tl.tensor, deltas: tl.tensor, adapters: tl.tensor, residual: tl.tensor,
     out: tl.tensor, parts: tl.tensor,
     experts: tl.tensor, pairs: tl.tensor,
-    row_count: tl.tensor, row_tiles: tl.tensor, block_count: tl.tensor,
+    row_count: tl.tensor, row_tiles: tl.tensor,
     KIND: tl.constexpr, HAS_FP8: tl.constexpr, STORED: tl.constexpr, INPUTS: tl.constexpr,
     GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
@@ -165,7 +167,7 @@ def _multiply(
 ) -> None:  # fmt: skip
     """With `parts`, a program takes one segment and leaves its sums there."""
     GATED: tl.constexpr = STORED > OUTPUTS
-    RAGGED: tl.constexpr = SEGMENTS * SEGMENT > INPUTS
+    RAGGED: tl.constexpr = INPUTS % DEPTH > 0
     IN_TURN: tl.constexpr = SEGMENTS if parts is None else 1
     # Programs that start together share their weights, and so find them in the L2 cache.
     row_tile = tl.program_id(0) % row_tiles
@@ -189,13 +191,13 @@ def _multiply(
     for segment in range(IN_TURN):
         chain = tl.full((WIDTH, HEIGHT), 0, tl.float32)
         up_chain = tl.full((WIDTH, HEIGHT), 0, tl.float32)
-        # Told the count, the compiler unrolls a segment of FP8 whole, and on Ada that spills.
+        start = (tl.program_id(1) + segment) * SEGMENT
         for block in tl.range(
-            SEGMENT // DEPTH if input_scales is None else block_count,
+            (tl.minimum(SEGMENT, INPUTS - start) + DEPTH - 1) // DEPTH,
             num_stages=SCALE_STAGES,
             disallow_acc_multi_buffer=ONE_AT_A_TIME,
         ):
-            first = (tl.program_id(1) + segment) * SEGMENT + block * DEPTH
+            first = start + block * DEPTH
             at = first + tl.arange(0, DEPTH)
             is_read = is_row[None, :] & (at[:, None] < INPUTS) if RAGGED else is_row[None, :]
             inputs = tl.load(x + sources[None, :] + at[:, None], is_read, 0.0)
@@ -207,7 +209,7 @@ def _multiply(
                 if input_scales is None:
                     weights = load_weights(
                         values, scales, zeros, matrix, rows, first,
-                        KIND, HAS_FP8, STORED, INPUTS, GROUP, RUN, DEPTH, RAGGED,
+                        KIND, HAS_FP8, STORED, INPUTS, GROUP, RUN, DEPTH, RAGGED, inputs.dtype,
                     )  # fmt: skip
                     sums = _add_product(sums, weights, inputs, WAITS)
                 else:
@@ -239,7 +241,7 @@ def _multiply(
 def _add_product(
     chain: tl.tensor, weights: tl.tensor, inputs: tl.tensor, WAITS: tl.constexpr
 ) -> tl.tensor:
-    chain = tl.dot(weights.to(inputs.dtype), inputs, chain, input_precision="ieee")
+    chain = tl.dot(weights, inputs, chain, input_precision="ieee")
     if WAITS:
         # Any other use of the sums makes the compiler wait for the product, here and now.
         chain = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [chain], tl.float32, True, 1)

@@ -66,8 +66,9 @@ def _embed(
     rows, first = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT), tl.program_id(1) * DEPTH
     ids = tl.load(tokens + rows, rows < row_count, 0).to(tl.int64)
     block = load_weights(
-        values, scales, zeros, 0, ids, first, KIND, HAS_FP8, STORED, INPUTS, GROUP, RUN, DEPTH, True
-    )
+        values, scales, zeros, 0, ids, first,
+        KIND, HAS_FP8, STORED, INPUTS, GROUP, RUN, DEPTH, True, tl.float32,
+    )  # fmt: skip
     columns = first + tl.arange(0, DEPTH)
     is_kept = (rows[:, None] < row_count) & (columns[None, :] < INPUTS)
     tl.store(out + rows[:, None] * INPUTS + columns[None, :], block, is_kept)

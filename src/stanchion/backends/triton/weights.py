@@ -10,7 +10,8 @@ import triton.language as tl
 
 from stanchion.backends.device.weights import Matrices
 from stanchion.backends.triton.chip import Chip
-from stanchion.backends.triton.fp8 import from_e2m1, from_e4m3
+from stanchion.backends.triton.fp8 import from_e4m3
+from stanchion.backends.triton.nibbles import expand_e2m1, expand_int4
 
 
 def weight_arguments(matrices: Matrices, depth: int, chip: Chip) -> dict[str, Any]:
@@ -36,6 +37,7 @@ def load_weights(
     matrix: tl.tensor, rows: tl.tensor, first: tl.tensor,
     KIND: tl.constexpr, HAS_FP8: tl.constexpr, STORED: tl.constexpr, INPUTS: tl.constexpr,
     GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr, RAGGED: tl.constexpr,
+    TYPE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[rows, DEPTH] from input `first` on, less any factors. Each RUN inputs share a scale."""
     PER_BYTE: tl.constexpr = 2 if KIND == "int4" or KIND == "fp4" else 1
@@ -44,20 +46,21 @@ def load_weights(
         starts = first + tl.arange(0, DEPTH // RUN) * RUN
         shared = scale_places(matrix, rows[:, None], starts[None, :], STORED, INPUTS, GROUP)
         scale = tl.load(scales + shared)
-        if PER_BYTE == 2:
-            block = tl.interleave(block & 15, block >> 4)
         if KIND == "fp8":
-            block = from_e4m3(block, HAS_FP8).to(tl.float32)
-        elif KIND == "fp4":
-            block = from_e2m1(block).to(tl.float32)
+            block = from_e4m3(block, HAS_FP8).to(tl.float32) * _spread(scale, RUN)
+        elif KIND == "int8":
+            zero = _offset_float(tl.load(zeros + shared))
+            block = (_offset_float(block) - _spread(zero, RUN)) * _spread(scale, RUN)
+        elif KIND == "int4":
+            zero = _spread(tl.load(zeros + shared), RUN // 2)
+            block = expand_int4(block, zero, _spread(scale, RUN // 2), TYPE)
+        else:
             if GROUP == 16:
                 scale = from_e4m3(scale, HAS_FP8)
             else:
                 scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        else:
-            block = _offset_float(block) - _spread(_offset_float(tl.load(zeros + shared)), RUN)
-        block *= _spread(scale.to(tl.float32), RUN)
-    return block
+            block = expand_e2m1(block, TYPE) * _spread(scale.to(TYPE), RUN)
+    return block.to(TYPE)
 
 
 @triton.jit
