@@ -35,7 +35,7 @@ def run(results: Results, is_smoke: bool) -> None:
     heads, kv_heads, size = (4, 2, 8) if is_smoke else (28, 4, 128)  # Qwen2.5-7B's
     op = ops.Attention("keys", heads, kv_heads, size, ops.ScoreScale(size**-0.5), ops.NO_ROPE)
     release_memory()
-    accelerator = open_accelerator(WorkerConfig(None, "float16", 1, None, "triton", device, 0.5))
+    accelerator = open_accelerator(WorkerConfig(None, "float16", 1, None, "triton", device, 0.05))
     noise, graphs = partial(torch.randn, dtype=dtype, device=accelerator.device), []
 
     def seconds(work: Callable[[], Tensor]) -> float:

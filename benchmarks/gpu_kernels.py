@@ -77,7 +77,7 @@ def compare_draws(results: Results, is_smoke: bool) -> None:
     device, rows, size, length = (
         ("cpu", len(CUTS), 50, 40) if is_smoke else ("cuda", 256, 152064, 4096)
     )
-    accelerator = open_accelerator(WorkerConfig(None, "float16", 1, None, "triton", device, 0.5))
+    accelerator = open_accelerator(WorkerConfig(None, "float16", 1, None, "triton", device, 0.05))
     rng, draws = np.random.default_rng(0), []
     logits = torch.from_numpy(rng.normal(0, 3, (rows, size)).astype(np.float32))
     for row, own in enumerate(logits):
@@ -140,7 +140,7 @@ def _hidden_states(
     program, rng = shape.program(sizes), np.random.default_rng(0)
     dtype, device = ("float16", "cpu") if is_smoke else (shape.dtype, "cuda")
     config = WorkerConfig(
-        None, dtype, 1, None, make_kernels.__name__, device, 0.5, (1, 32, 512),
+        None, dtype, 1, None, make_kernels.__name__, device, 0.05, (1, 32, 512),
         kv_cache_dtype=shape.cache, adapter_slots=shape.adapter_slots,
         adapter_targets=tuple(COSTLY_TARGETS),
     )  # fmt: skip

@@ -78,7 +78,7 @@ class Benchmark:
         self.run_transformers()
         self.identity, sizes = identify(self.folder), self.sizes
         # The cache is sized here, so the share has only to pass the check of free memory.
-        worker = WorkerConfig(self.identity, sizes.dtype, None, None, "triton", sizes.device, 0.5)
+        worker = WorkerConfig(self.identity, sizes.dtype, None, None, "triton", sizes.device, 0.1)
         engine = self.start(worker)
         self.check_scores(engine)
         together = self.check_bits(engine)

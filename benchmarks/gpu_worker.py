@@ -47,7 +47,7 @@ def run(results: Results, is_smoke: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         random_model("qwen2", shape, sizes.device, torch.bfloat16).save_pretrained(folder)
         release_memory()
-        config = WorkerConfig(identify(folder), sizes.dtype, 1, None, "triton", sizes.device, 0.5)
+        config = WorkerConfig(identify(folder), sizes.dtype, 1, None, "triton", sizes.device, 0.1)
         asyncio.run(_serve(results, config, requests, Path(folder) / "worker"))
 
 

@@ -2,7 +2,7 @@ import functools
 import os
 
 # Triton reads this when it is first imported, which PyTorch or transformers may do in any test.
-os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 import pytest
 from hypothesis import settings

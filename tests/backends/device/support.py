@@ -1,4 +1,4 @@
-"""Runs the back ends on PyTorch tensors on the CPU."""
+"""Runs the back ends on PyTorch tensors: on the CPU, or with TRITON_INTERPRET=0 on a GPU."""
 
 import re
 import threading
@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from triton.runtime.interpreter import InterpretedFunction
@@ -28,6 +29,8 @@ from tests.support.tiny import VOCAB_SIZE
 
 on_both = pytest.mark.parametrize("backend", ["torch", "triton"])
 CPU = torch.device("cpu")
+IS_INTERPRETED = triton.knobs.runtime.interpret
+DEVICE = CPU if IS_INTERPRETED else torch.device("cuda:0")
 # Every Triton kernel that the source launches, so that a new one cannot escape the sweeps.
 KERNELS = {
     name
@@ -50,10 +53,12 @@ class OnTensors(Offline):
         grid=None,
         **steps,
     ):
-        settings = {"dtype": "float32", "threads": 1, "device": "cpu", "block_size": 8}
+        settings = {"dtype": "float32", "threads": 1, "device": DEVICE.type, "block_size": 8}
+        if not IS_INTERPRETED:  # many tests share the GPU, and no graph can hold threads' queues
+            settings |= {"memory_share": 0.02, "graph_sizes": () if grid else (4, 32)}
         config = WorkerConfig(identify(folder), backend=backend, **settings | (worker or {}))
         with ExitStack() as patches:
-            if not self_check:
+            if IS_INTERPRETED and not self_check:
                 patches.enter_context(mock.patch.object(tensor_backend, "check_bits"))
             if runtime is not None:
                 device = Accelerator(CPU, runtime, config.memory_share)

@@ -13,7 +13,7 @@ from stanchion.types.config import Speculation
 from stanchion.types.request import Request
 from stanchion.types.step import GREEDY, Sampler, Step
 from stanchion.types.worker import Grid
-from tests.backends.device.support import OnTensors, on_both, one_launch_at_a_time
+from tests.backends.device.support import IS_INTERPRETED, OnTensors, on_both, one_launch_at_a_time
 from tests.support.families import FAMILIES, QUANTISED, WIDE
 from tests.support.offline import Offline
 from tests.support.ranks import QueuedCollectives
@@ -25,6 +25,7 @@ INTERPRETED = [
     *("danube", "mistral-narrow", "dual-chunk", "qwen3.5-moe", "gemma4-edge", "gemma4-moe"),
     *("gpt-oss", "glm5", "minimax-m2", "nemotron-h-latent", "lfm2", "gpt2", "awq-64-deepseek"),
 ]
+ON_TRITON = INTERPRETED if IS_INTERPRETED and not os.environ.get("INTERPRET_ALL") else EVERY
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -36,7 +37,7 @@ def test_torch_scores_match_the_reference_whole_and_split(family, name):
     assert largest_gap(split.scores(ids[:80]), wanted[:79]) < 3e-4
 
 
-@pytest.mark.parametrize("name", EVERY if os.environ.get("INTERPRET_ALL") else INTERPRETED)
+@pytest.mark.parametrize("name", ON_TRITON)
 def test_triton_scores_match_the_reference(family, name):
     folder, reference = family(name)
     ids = token_ids(77 if name in ("dual-chunk", "glm5") else 45)  # past chunks, tops and windows
@@ -139,6 +140,21 @@ def test_features_change_no_bit_of_the_triton_kernels(family, name, monkeypatch)
     wanted = [plain.run([request])[0] for request in mixed_requests()]
     engine = OnTensors(folder, "triton", **MIXED)
     assert engine.run(mixed_requests()) == wanted
+    assert engine.stats.prefix_hits and engine.stats.prefill_chunks and engine.stats.accepted_tokens
+
+
+@pytest.mark.skipif(IS_INTERPRETED, reason="the interpreter lacks bfloat16")
+@pytest.mark.parametrize("name", EVERY)
+def test_bfloat16_on_tensor_cores_is_as_near_as_pytorch_and_keeps_its_bits(family, name):
+    (folder, reference), ids, settings = family(name), token_ids(600), {"dtype": "bfloat16"}
+    plain, wanted = OnTensors(folder, "triton", settings, prefix_caching=False), reference(ids)
+    ours, theirs = (
+        statistics.median(abs(a - b) for a, b in zip(own.scores(ids), wanted, strict=True))
+        for own in (plain, OnTensors(folder, "torch", settings))
+    )
+    assert ours < 2 * theirs
+    engine = OnTensors(folder, "triton", settings, **MIXED)
+    assert engine.run(mixed_requests()) == [plain.run([own])[0] for own in mixed_requests()]
     assert engine.stats.prefix_hits and engine.stats.prefill_chunks and engine.stats.accepted_tokens
 
 

@@ -25,7 +25,7 @@ from stanchion.ops import NO_ROPE, SILU, Attention, Linear, Router, ScoreScale, 
 from stanchion.ops.ranges import consecutive
 from stanchion.types.cache import NO_PAGE, CacheShape
 from stanchion.types.step import Span
-from tests.backends.device.support import CPU
+from tests.backends.device.support import CPU, DEVICE, IS_INTERPRETED
 
 F32 = torch.float32
 FORMATS = [Format("float32"), Format("int8", 96), Format("int4", 32), Format("fp8", 128)]
@@ -174,6 +174,22 @@ def test_pytorch_expands_weights_in_16_bits_and_rounds_them_once(format, dtype):
     assert written.total < (7 if format.kind == "int8" else 12) * weights.numel()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16] + [torch.bfloat16] * (not IS_INTERPRETED))
+@pytest.mark.parametrize("format", [*FORMATS[1:3], Format("int4", 128), NVFP4, MXFP4], ids=str)
+def test_triton_expands_weights_exactly_in_tiles_of_any_height(format, dtype):
+    linears, source, (weights,), _ = make([format], 64, 384)
+    stored = next(iter(source.slices(linears[0])))
+    if format.kind == "int4":  # whose scales are rounded first
+        scales = torch.from_numpy(stored.scales).repeat_interleave(format.group, 1)
+        weights = weights / scales * scales.to(dtype)
+    factors = torch.ones(1) if stored.factors is None else torch.from_numpy(stored.factors)
+    wanted = (weights.T / factors).float().to(dtype) * factors
+    matrix = replace(Weights(source, DEVICE, dtype, lambda: None).experts(linears), bias=None)
+    x, kernels = torch.eye(384, dtype=dtype, device=DEVICE)[:, None], TritonKernels(DEVICE, dtype)
+    for rows in slice(384), slice(125, 131), slice(320, 384):
+        assert torch.equal(kernels.linear(x[rows], matrix, F32)[:, 0].cpu(), wanted[rows])
+
+
 def test_an_npu_is_kept_to_layouts_that_a_graph_can_hold(monkeypatch):
     npu = SimpleNamespace(config=SimpleNamespace(allow_internal_format=True))
     monkeypatch.setattr(torch, "get_device_module", lambda device: npu)
@@ -319,6 +335,14 @@ def attend_on_context(kernels, heads, window, spans, size=6):
 def test_attention_across_segments(kernels, heads, window):
     got, wanted, _ = attend_on_context(kernels, heads, window, [(1100, 1), (509, 5), (1018, 12)])
     assert_near(got, wanted)
+
+
+def test_a_chunk_that_lies_before_the_window_is_not_read(kernels):
+    x, op = torch.randn(27, 12), Attention("a", 1, 1, 4, ScoreScale(1), NO_ROPE, window=3)
+    attend = Bound(kernels, replace(op, dual_chunk=ops.DualChunk(10, 12, 0)), 12, length=60)
+    attend(x, (0, 26))
+    queries, keys, values = x[24:].double().split(4, 1)
+    assert_near(attend(x, (26, 1)), (queries[-1:] @ keys.T).softmax(1) @ values)
 
 
 def test_attention_with_heads_of_512(kernels):
