@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from stanchion.ops import NO_ROPE, SILU, Attention, Linear, Router, ScoreScale, 
 from stanchion.ops.ranges import consecutive
 from stanchion.types.cache import NO_PAGE, CacheShape
 from stanchion.types.step import Span
+from tests.backends.device.ahead_of_time import CHIPS
 from tests.backends.device.support import CPU, DEVICE, IS_INTERPRETED
 
 F32 = torch.float32
@@ -190,6 +192,18 @@ def test_triton_expands_weights_exactly_in_tiles_of_any_height(format, dtype):
         assert torch.equal(kernels.linear(x[rows], matrix, F32)[:, 0].cpu(), wanted[rows])
 
 
+@pytest.mark.parametrize("format", [Format("int4", 64), MXFP4], ids=str)
+def test_hoppers_deeper_blocks_for_few_rows_give_the_bits_of_tall_tiles(format):
+    linears, source, _, _ = make([format], 9, 1856)  # whose last deep block is half empty
+    matrix = Weights(source, DEVICE, torch.float16, lambda: None).experts(linears)
+    kernels = TritonKernels(DEVICE, torch.float16, CHIPS[90] if IS_INTERPRETED else None)
+    x = torch.randn(65, 1, 1856).half().to(DEVICE)
+    with mock.patch.object(matmul._multiply, "run", wraps=matmul._multiply.run) as launch:
+        assert torch.equal(kernels.linear(x[:3], matrix, F32), kernels.linear(x, matrix, F32)[:3])
+    depths = [call.kwargs["DEPTH"] for call in launch.call_args_list]
+    assert depths == [128, 64] or not IS_INTERPRETED
+
+
 def test_an_npu_is_kept_to_layouts_that_a_graph_can_hold(monkeypatch):
     npu = SimpleNamespace(config=SimpleNamespace(allow_internal_format=True))
     monkeypatch.setattr(torch, "get_device_module", lambda device: npu)
@@ -343,6 +357,14 @@ def test_a_chunk_that_lies_before_the_window_is_not_read(kernels):
     attend(x, (0, 26))
     queries, keys, values = x[24:].double().split(4, 1)
     assert_near(attend(x, (26, 1)), (queries[-1:] @ keys.T).softmax(1) @ values)
+
+
+@pytest.mark.parametrize("scale", [-0.1, 0, 1e12])
+def test_attention_takes_any_scale(kernels, scale):
+    x, op = torch.randn(5, 12), Attention("a", 1, 1, 4, ScoreScale(scale), NO_ROPE)
+    queries, keys, values = x.double().split(4, 1)
+    wanted = (scale * queries[-1:] @ keys.T).softmax(1) @ values
+    assert_near(Bound(kernels, op, 12, length=5)(x, (0, 5))[-1:], wanted)
 
 
 def test_attention_with_heads_of_512(kernels):

@@ -141,7 +141,7 @@ def _attend(
         if joined_after is not None:
             ahead = tl.load(joined_after + row + lane_rows, is_lane, 0)[:, None]
             least_ahead = tl.load(joined_after + row)
-        scale = tl.load(scales + start + lane_rows, is_lane, 1) * LOG2_E
+        scale = tl.load(scales + start + lane_rows, is_lane, 0)[:, None] * LOG2_E
         lanes = (row + lane_rows) * KV_HEADS * GROUP + heads
 
         whole_peak, whole_total = _start_merge(sinks, heads, is_lane & (partial < 0))
@@ -176,14 +176,13 @@ def _attend(
                     entry = slot[:, None] * (KV_HEADS * KEY_SIZE)
                     is_main = is_key[:, None] & (main < VALUE_SIZE)
                     key = load_cached(keys + entry + main, is_main, TYPE, HAS_FP8)
-                    scores = tl.dot(query_main, tl.trans(key), input_precision="ieee")
-                    # Not chained, as a plain sum would be: on Hopper two warp groups would each
-                    # repeat one product, and on sm_100 older Tritons get chains in a loop wrong.
+                    scores = tl.dot(query_main, tl.trans(key), input_precision="ieee") * scale
+                    # Not chained: on Hopper two warp groups would each repeat one product, and
+                    # on sm_100 older Tritons get chains in a loop wrong.
                     if LATENT:
                         is_rest = is_key[:, None] & (rest < KEY_SIZE)
                         tail = load_cached(keys + entry + rest, is_rest, TYPE, HAS_FP8)
-                        tail_scores = tl.dot(query_rest, tl.trans(tail), input_precision="ieee")
-                        scores = tl.fma(tail_scores, 1.0, scores)
+                        scores += tl.dot(query_rest, tl.trans(tail), input_precision="ieee") * scale
                         value = key
                     else:
                         value = load_cached(values + entry + main, is_main, TYPE, HAS_FP8)
@@ -193,9 +192,8 @@ def _attend(
                         latest = tl.minimum(position + ahead, high - 1) - block
                         is_seen = (places >= earliest) & (places <= latest)
                         scores = tl.where(is_seen, scores, -float("inf"))
-                    higher = tl.maximum(peak, tl.max(scores, 1) * scale)  # which is positive
-                    weights = tl.exp2(tl.fma(scores, scale[:, None], -higher[:, None]))
-                    fade = tl.exp2(peak - higher)
+                    higher = tl.maximum(peak, tl.max(scores, 1))
+                    weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
                     peak, total = higher, total * fade + tl.sum(weights, 1)
                     mix *= fade[:, None]
                     mix = tl.dot(weights.to(value.dtype), value, mix, input_precision="ieee")

@@ -21,9 +21,13 @@ def mend() -> None:
 
 
 def _dot(builder: Any, a: Any, b: Any, start: Any, *precision: Any) -> Any:
-    """Its own calls BLAS, where the order of a sum depends on the row's place in its tile."""
+    """Its own calls BLAS, where the order of a sum depends on the row's place in its tile.
+
+    As tensor cores do, this adds 16 products at a time, so a block's depth changes no bit.
+    """
     left, right = (np.ascontiguousarray(_values(x), start.data.dtype) for x in (a, b))
-    total = np.einsum("ik,kj->ij", left, right) + start.data
+    runs = left.reshape(len(left), -1, 16), right.reshape(-1, 16, right.shape[1])
+    total = sum(np.einsum("isk,skj->sij", *runs), start.data)
     return interpreter.TensorHandle(total, start.dtype.scalar)
 
 

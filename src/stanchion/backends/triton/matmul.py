@@ -118,6 +118,7 @@ def multiply(
         pairs=routing and routing.pairs,
         row_count=rows,
         row_tiles=row_tiles,
+        input_count=matrices.inputs,
         **weight_arguments(matrices, depth, chip),
         **finish,
         ROW_STRIDE=x.stride(0),
@@ -150,14 +151,14 @@ def multiply(
     return out
 
 
-@triton.jit(do_not_specialize=["row_count", "row_tiles"])
+@triton.jit(do_not_specialize=["row_count", "row_tiles", "input_count"])
 def _multiply(
     x: tl.tensor, input_scales: tl.tensor,
     values: tl.tensor, scales: tl.tensor, zeros: tl.tensor, factors: tl.tensor,
     bias: tl.tensor, deltas: tl.tensor, adapters: tl.tensor, residual: tl.tensor,
     out: tl.tensor, parts: tl.tensor,
     experts: tl.tensor, pairs: tl.tensor,
-    row_count: tl.tensor, row_tiles: tl.tensor,
+    row_count: tl.tensor, row_tiles: tl.tensor, input_count: tl.tensor,
     KIND: tl.constexpr, HAS_FP8: tl.constexpr, STORED: tl.constexpr, INPUTS: tl.constexpr,
     GROUP: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr,
     ACTIVATION: tl.constexpr, LIMIT: tl.constexpr,
@@ -192,8 +193,10 @@ def _multiply(
         chain = tl.full((WIDTH, HEIGHT), 0, tl.float32)
         up_chain = tl.full((WIDTH, HEIGHT), 0, tl.float32)
         start = (tl.program_id(1) + segment) * SEGMENT
+        # Told a small count, the compiler unrolls a segment of FP8 whole, and on Ada that spills.
+        length = input_count if SEGMENTS == 1 else tl.minimum(SEGMENT, input_count - start)
         for block in tl.range(
-            (tl.minimum(SEGMENT, INPUTS - start) + DEPTH - 1) // DEPTH,
+            (length + DEPTH - 1) // DEPTH,
             num_stages=SCALE_STAGES,
             disallow_acc_multi_buffer=ONE_AT_A_TIME,
         ):

@@ -13,8 +13,8 @@ def find_slots(
 ) -> tl.tensor:  # fmt: skip
     """In 64 bits, since a cache can hold more values than 32 would count.
 
-    A position outside [low, high) gets some slot that must not be read. A mask here would be
-    carried from one stage of the caller's pipeline to the next, in many instructions.
+    A position outside [low, high), which may not be empty, gets a slot that must not be read. A
+    mask here would be carried between the stages of the caller's pipeline, in many instructions.
     """
     positions = positions.to(tl.uint32)  # whose division needs no correction for the sign
     first, last = tl.cast(low, tl.uint32) // PAGE_SIZE, tl.cast(high - 1, tl.uint32) // PAGE_SIZE
