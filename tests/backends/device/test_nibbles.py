@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from stanchion.backends.triton.nibbles import e2m1_pairs, int4_pairs
-from tests.backends.device.support import DEVICE
+from tests.backends.device.support import DEVICE, IS_INTERPRETED
 
 pytestmark = pytest.mark.parametrize(
     "dtype, kind", [(torch.float16, tl.float16), (torch.bfloat16, tl.bfloat16)], ids=["f16", "bf16"]
@@ -62,7 +62,7 @@ def expanded(dtype, kind, zeros=None, scales=None):
 
 
 def test_int4_is_the_level_less_its_zero_times_the_scale(dtype, kind, monkeypatch):
-    if DEVICE.type == "cpu":
+    if IS_INTERPRETED:
         monkeypatch.setattr(tl, "inline_asm_elementwise", evaluate)
     torch.manual_seed(0)
     for zero in range(17):  # a GPTQ checkpoint can hold 16

@@ -1,6 +1,6 @@
 """Expands 4-bit weights. The two of a byte stay in one word, so an instruction takes both.
 
-Expanding, and not the memory, limits a matmul of few rows in these formats.
+At its memory's rate, an H100 can issue only about five instructions for each of these weights.
 """
 
 # mypy: allow-untyped-decorators

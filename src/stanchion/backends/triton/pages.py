@@ -13,7 +13,7 @@ def find_slots(
 ) -> tl.tensor:  # fmt: skip
     """In 64 bits, since a cache can hold more values than 32 would count.
 
-    A position outside [low, high), which may not be empty, gets a slot that must not be read. A
+    A position outside [low, high), which is never empty, gets a slot that must not be read. A
     mask here would be carried between the stages of the caller's pipeline, in many instructions.
     """
     positions = positions.to(tl.uint32)  # whose division needs no correction for the sign
