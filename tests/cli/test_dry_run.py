@@ -157,6 +157,12 @@ def test_it_names_the_number_formats(tiny, dry_run, monkeypatch, machine, flags,
     assert f"a cache in {cache} products --product-dtype {products}" in dry_run(tiny, flags)[1]
 
 
+def test_it_shows_what_a_draft_holds_and_costs(tiny, dry_run):
+    status, said = dry_run(tiny, f"-sc.model {tiny} -sc.num_speculative_tokens 3")
+    assert status == 0 and "of them; its cache is in the pages below" in said
+    assert "a guess costs about 100% of the target's pass" in said
+
+
 def test_it_says_when_states_leave_fewer_seats_than_were_asked_for(family, tiny, dry_run):
     flags = "--kv-cache-memory-bytes 4M --max-model-len 64 --max-num-seqs"
     assert "sequences at once" in dry_run(family("qwen3.5")[0], f"{flags} 10000")[1]

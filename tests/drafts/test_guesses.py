@@ -1,8 +1,10 @@
 """A wrong draft changes no reply, so the guesses themselves are checked."""
 
+import shutil
 from dataclasses import astuple, replace
 
 import pytest
+import torch
 
 from stanchion.engine.plan import LaunchPlan
 from stanchion.types.config import EngineConfig
@@ -10,7 +12,7 @@ from stanchion.types.request import Request
 from stanchion.types.step import GREEDY, Sampler
 from stanchion.types.worker import Grid
 from tests.support.offline import Offline
-from tests.support.tiny import token_ids
+from tests.support.tiny import VOCAB_SIZE, edit_json, edit_tensors, make_checkpoint, token_ids
 
 MTP = ["deepseek-v3", "glm4-moe", "glm5", "qwen3.5", "qwen3.5-moe"]
 ITSELF = {"method": "draft_model"}
@@ -82,6 +84,39 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(family, drafting, name):
     assert engine.run(noisy_requests()) == Offline(folder, threads=1).run(noisy_requests())
     assert_never_wrong(engine.stats)
     assert engine.stats.prefix_hits and (engine.stats.preemptions or name == "mistral")
+
+
+def padded_copy(folder, to, rows):
+    """Its tables end in copies of their last row, as its draft's will."""
+
+    def pad(tensors):
+        for name, table in tensors.items():
+            if len(table) == VOCAB_SIZE:
+                tensors[name] = torch.cat([table, table[-1:].expand(rows, -1)])
+
+    shutil.copytree(folder, to)
+    edit_tensors(to, pad)
+    edit_json(to / "config.json", vocab_size=VOCAB_SIZE + rows)
+    return to
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("padded", ["target", "draft"])
+def test_a_draft_that_differs_only_in_padding_is_never_wrong(
+    drafting, tmp_path, padded, ranks, is_tied
+):
+    """Qwen2.5-0.5B has 128 rows fewer than Qwen2.5-7B."""
+    short = make_checkpoint(tmp_path / "short", tie_word_embeddings=is_tied)
+    long = padded_copy(short, tmp_path / "long", 400)
+    target, draft = (long, short) if padded == "target" else (short, long)
+    config = {"model": str(draft), "draft_tensor_parallel_size": ranks}
+    engine = drafting(target, config, grid=Grid(ranks))
+    replies = engine.run(noisy_requests())
+    assert replies == Offline(target, threads=1).run(noisy_requests())
+    assert_never_wrong(engine.stats)
+    has_padding = any(drawn.token >= VOCAB_SIZE for reply in replies for drawn in reply)
+    assert has_padding == (padded == "target")
 
 
 def test_a_draft_model_catches_up_on_pages_that_were_filled_while_it_rested(tiny, drafting):

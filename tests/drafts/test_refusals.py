@@ -72,14 +72,37 @@ def test_a_draft_with_another_vocabulary_is_refused_by_name(tiny, tmp_path):
     (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(StartupError, match=f"draft {draft} .* is 'b', and not 'a'"):
         start(tiny, {"model": str(draft)})
-    edit_json(draft / "config.json", vocab_size=400)
+
+
+def test_a_draft_of_another_size_needs_a_tokenizer_to_show_that_it_is_padding(tiny, tmp_path):
+    draft = make_checkpoint(tmp_path, vocab_size=400)
+    start(tiny, {"model": str(draft)})
+    (draft / "tokenizer.json").unlink()
     with pytest.raises(StartupError, match=f"draft {draft} .* 400 tokens, and the target's 333"):
         start(tiny, {"model": str(draft)})
+
+
+def test_an_mtp_head_with_another_vocabulary_is_refused(head, tmp_path):
+    target = head("qwen3.5")[1]
+    other = shutil.copytree(target, tmp_path / "other")
+    edit_json(other / "config.json", vocab_size=400)
+    with pytest.raises(StartupError, match="400 tokens, and the target's 333"):
+        start(target, {"method": "mtp", "model": str(other)})
+
+
+def test_the_target_is_known_as_its_own_draft_by_any_path(tiny, tmp_path):
+    (tmp_path / "link").symlink_to(tiny)
+    copy = shutil.copytree(tiny, tmp_path / "copy")
+    names = {f"{tiny}/": "int8", str(tmp_path / "link"): "int8", str(copy): None}
+    for name, inherited in names.items():
+        plan = plan_of(tiny, {"model": name}, quantization="int8")
+        assert plan.draft.choice.quantization == inherited
 
 
 @pytest.mark.parametrize(
     "settings, damage, cause",
     [
+        ({"vocab_size": 400}, dict, "400 tokens, and the target's 333"),
         ({"target_hidden_size": 80}, dict, "reads states of 80, and the target's are 72"),
         ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 7]}}, dict, "has 7 layers"),
         ({}, lambda tensors: tensors.pop("d2t"), "lacks the tensor d2t"),

@@ -10,6 +10,7 @@ from stanchion.checkpoint.config import Values
 from stanchion.checkpoint.formats.methods import Method
 from stanchion.checkpoint.identity import identify, open_tensors, pin
 from stanchion.checkpoint.names import HEAD, embedding_of, module_names, plain_name
+from stanchion.checkpoint.padding import PaddedWeights
 from stanchion.checkpoint.tensors import Expected, Tensor, Tensors
 from stanchion.checkpoint.weights import StoredWeights
 from stanchion.models import build_model
@@ -43,17 +44,19 @@ def build_draft(
     draft: Model
     if choice.method == "eagle3":
         draft = Eagle3(target, ModelConfig(values), vocabulary)
+    elif choice.method == "mtp":
+        draft = Mtp(target, text_decoder(values))
     else:
-        draft = build_model({key: value for key, value in values.items() if key != VISION})
-        if not isinstance(draft, Decoder):
-            raise StartupError("it generates no tokens")
-        draft = Mtp(target, draft) if choice.method == "mtp" else draft
-    if draft.vocab_size != target.vocab_size:
-        raise StartupError(
-            f"its vocabulary has {draft.vocab_size} tokens, and the target's {target.vocab_size}"
-        )
+        draft = text_decoder(values | {"vocab_size": target.vocab_size})
     _ = draft.trace  # tracing checks the config
     return draft
+
+
+def text_decoder(values: Values) -> Decoder:
+    model = build_model({key: value for key, value in values.items() if key != VISION})
+    if not isinstance(model, Decoder):
+        raise StartupError("it generates no tokens")
+    return model
 
 
 def identify_draft(choice: DraftChoice, folder: Path, values: Values, target: Identity) -> Draft:
@@ -75,13 +78,15 @@ def open_draft(draft: Draft, identity: Identity, target: Model) -> tuple[Model, 
 
 def _open(draft: Draft, identity: Identity, target: Model) -> tuple[Model, StoredWeights]:
     choice, values, tensors = draft.choice, draft.model.config, open_tensors(draft.model)
-    model = build_draft(choice, values, target)
+    model, method = build_draft(choice, values, target), Method.of(values)
+    if isinstance(model, Decoder):
+        return model, PaddedWeights(tensors, text_decoder(values), method, choice.quantization)
     if isinstance(model, Eagle3):
         tensors = {_eagle_name(name): tensor for name, tensor in tensors.items()}
         if model.vocabulary:
             model = build_draft(choice, values, target, _target_ids(tensors, model))
         tensors |= _borrowed(tensors, identity, target)
-    return model, StoredWeights(tensors, model, Method.of(values), choice.quantization)
+    return model, StoredWeights(tensors, model, method, choice.quantization)
 
 
 def _eagle_name(published: str) -> str:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from stanchion.checkpoint import hub
 from stanchion.checkpoint.config import Values, read_config
-from stanchion.checkpoint.drafts import build_draft, identify_draft, naming
+from stanchion.checkpoint.drafts import build_draft, identify_draft, naming, text_decoder
 from stanchion.checkpoint.formats.methods import Method
 from stanchion.checkpoint.quantise import bits_at_load
 from stanchion.core.config import DraftCosts
@@ -33,14 +33,14 @@ class DraftPlan:
         target: Model,
     ) -> None:
         self._config, self._target = config, target
-        self._is_own = choice.model in (None, config.model) and choice.revision is None
         self.repository, self.values = repository, values
         with naming(choice):
-            if not self._is_own:
-                name = choice.model or config.model
-                self.repository = hub.Repository.find(name, choice.revision, config.download_dir)
-                self.repository.check_kind()
-                self.values = read_config(self.repository.folder, config.max_model_len)
+            other = _other_repository(choice, config, repository)
+            self._is_own = other is None
+            if other:
+                other.check_kind()
+                self.repository = other
+                self.values = read_config(other.folder, config.max_model_len)
             if choice.method is None:
                 choice = replace(
                     choice, method="eagle3" if is_eagle3(self.values) else "draft_model"
@@ -61,18 +61,13 @@ class DraftPlan:
 
     def check_tokens(self, target: Tokenizer) -> None:
         """Added tokens may differ, as they do between a base model and those tuned from it."""
-        folder = self.repository.folder
-        if self._is_own or not any((folder / name).exists() for name in READERS):
+        if self._is_own:
             return
         with naming(self.choice):
-            own = Tokenizer(folder)
-            added = own.added_tokens.keys() | target.added_tokens.keys()
-            for token in range(max(own.size, target.size)):
-                if token not in added and own.piece(token) != target.piece(token):
-                    raise StartupError(
-                        f"its vocabulary is not the target's: token {token} is "
-                        f"{own.piece(token)!r}, and not {target.piece(token)!r}"
-                    )
+            if any((self.repository.folder / name).exists() for name in READERS):
+                _check_pieces(Tokenizer(self.repository.folder), target)
+            elif self.choice.method == "draft_model":  # a head has checked its own size
+                _check_size(text_decoder(self.values).vocab_size, self._target.vocab_size)
 
     def identify(self, target: Identity) -> Draft:
         """Its weights must be here."""
@@ -88,6 +83,34 @@ class DraftPlan:
         priced = DraftCosts(slowness * reading, slowness * arithmetic * can_lag(draft, ranks))
         is_copy = self._is_own and self.choice.method == "draft_model"
         return replace(priced, first_chance=COPY_CHANCE) if is_copy else priced
+
+
+def _other_repository(
+    choice: DraftChoice, config: EngineConfig, target: hub.Repository
+) -> hub.Repository | None:
+    """The draft's, unless it is the target's by some name."""
+    if choice.model in (None, config.model) and choice.revision is None:
+        return None
+    found = hub.Repository.find(choice.model or config.model, choice.revision, config.download_dir)
+    return None if found.folder.samefile(target.folder) else found
+
+
+def _check_pieces(own: Tokenizer, target: Tokenizer) -> None:
+    added = own.added_tokens.keys() | target.added_tokens.keys()
+    for token in range(max(own.size, target.size)):
+        if token not in added and own.piece(token) != target.piece(token):
+            raise StartupError(
+                f"its vocabulary is not the target's: token {token} is "
+                f"{own.piece(token)!r}, and not {target.piece(token)!r}"
+            )
+
+
+def _check_size(own: int, target: int) -> None:
+    if own != target:
+        raise StartupError(
+            f"its vocabulary has {own} tokens, and the target's {target}. "
+            "It needs its tokenizer beside it, to show that they differ only in padding"
+        )
 
 
 def _bytes_read(model: Model, weight_bytes: int) -> float:

@@ -41,8 +41,7 @@ class Eagle3(DraftHead):
         layers = config.get(TAPS, list, [2, count // 2, count - 3])
         if not layers or any(type(layer) is not int or not 0 <= layer < count for layer in layers):
             raise StartupError(f"{TAPS} is {layers}, and the target has {count} layers")
-        super().__init__(target, [_input_of(target, layer) for layer in layers], llama.hidden_size)
-        self.vocab_size = llama.vocab_size
+        super().__init__(target, llama, [_input_of(target, layer) for layer in layers])
         self.given_width += self.state_width
         self.outputs = config.size("draft_vocab_size", self.vocab_size)
         self.vocabulary = vocabulary or range(self.outputs if self.outputs < self.vocab_size else 0)

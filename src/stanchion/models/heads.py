@@ -13,6 +13,7 @@ from typing import ClassVar
 from stanchion.models.decoder import Decoder
 from stanchion.ops import Given, Trace, Value
 from stanchion.ops.taps import tapped
+from stanchion.types.errors import StartupError
 
 
 class DraftHead(ABC):
@@ -22,12 +23,17 @@ class DraftHead(ABC):
     longest_joined, emits = 0, False
     vocabulary: Sequence[int] = ()  # the tokens that it can guess, if not all
 
-    def __init__(self, target: Decoder, taps: Sequence[Value], state_width: int) -> None:
+    def __init__(self, target: Decoder, own: Decoder, taps: Sequence[Value]) -> None:
+        """`own` lends the head its layer and its tables."""
+        if own.vocab_size != target.vocab_size:
+            raise StartupError(
+                f"its vocabulary has {own.vocab_size} tokens, and the target's {target.vocab_size}"
+            )
         self.vocab_size, self.max_length = target.vocab_size, target.max_length
         self.target = copy.copy(target)  # the one to run, whose body's output starts with the taps
         self.target.trace = tapped(target.trace, taps)
         self.given_width = self.tap_width = sum(tap.width for tap in taps)
-        self.state_width = state_width
+        self.state_width = own.hidden_size
 
     @cached_property
     def trace(self) -> Trace:

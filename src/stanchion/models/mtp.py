@@ -48,7 +48,7 @@ class Mtp(DraftHead):
         calls = reversed(target.trace.calls)
         final_norm = target.norm(target.final_norm_name, target.hidden_size)
         normed = next(call.output for call in calls if call.op == final_norm)
-        super().__init__(target, [normed], target.hidden_size)
+        super().__init__(target, source, [normed])
         self._modules = _modules(source)
         self._family = type(source)(source.config.overlaid(FIRST_LAYER))
         self._family.layer_count = 1
