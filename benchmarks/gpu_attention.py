@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.gpu_shapes import RandomWeights
-from benchmarks.gpu_support import Results, best_seconds, release_memory
+from benchmarks.gpu_support import MEMORY_SHARE, Results, best_seconds, release_memory
 from stanchion import ops
 from stanchion.backends.device.accelerator import Accelerator, open_accelerator
 from stanchion.backends.device.adapters import Adapters
@@ -35,7 +35,8 @@ def run(results: Results, is_smoke: bool) -> None:
     heads, kv_heads, size = (4, 2, 8) if is_smoke else (28, 4, 128)  # Qwen2.5-7B's
     op = ops.Attention("keys", heads, kv_heads, size, ops.ScoreScale(size**-0.5), ops.NO_ROPE)
     release_memory()
-    accelerator = open_accelerator(WorkerConfig(None, "float16", 1, None, "triton", device, 0.05))
+    config = WorkerConfig(None, "float16", 1, None, "triton", device, MEMORY_SHARE)
+    accelerator = open_accelerator(config)
     noise, graphs = partial(torch.randn, dtype=dtype, device=accelerator.device), []
 
     def seconds(work: Callable[[], Tensor]) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks.gpu_shapes import WHOLE_ROWS, RandomWeights, Shape
-from benchmarks.gpu_support import Results, best_seconds, release_memory
+from benchmarks.gpu_support import MEMORY_SHARE, Results, best_seconds, release_memory
 from stanchion.backends.device.accelerator import open_accelerator
 from stanchion.backends.device.backend import TensorBackend
 from stanchion.backends.device.kernels import Kernels, MakeKernels
@@ -77,7 +77,8 @@ def compare_draws(results: Results, is_smoke: bool) -> None:
     device, rows, size, length = (
         ("cpu", len(CUTS), 50, 40) if is_smoke else ("cuda", 256, 152064, 4096)
     )
-    accelerator = open_accelerator(WorkerConfig(None, "float16", 1, None, "triton", device, 0.05))
+    config = WorkerConfig(None, "float16", 1, None, "triton", device, MEMORY_SHARE)
+    accelerator = open_accelerator(config)
     rng, draws = np.random.default_rng(0), []
     logits = torch.from_numpy(rng.normal(0, 3, (rows, size)).astype(np.float32))
     for row, own in enumerate(logits):
@@ -140,7 +141,7 @@ def _hidden_states(
     program, rng = shape.program(sizes), np.random.default_rng(0)
     dtype, device = ("float16", "cpu") if is_smoke else (shape.dtype, "cuda")
     config = WorkerConfig(
-        None, dtype, 1, None, make_kernels.__name__, device, 0.05, (1, 32, 512),
+        None, dtype, 1, None, make_kernels.__name__, device, MEMORY_SHARE, (1, 32, 512),
         kv_cache_dtype=shape.cache, adapter_slots=shape.adapter_slots,
         adapter_targets=tuple(COSTLY_TARGETS),
     )  # fmt: skip

@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu_support import Engine, Replies, Results, best_seconds, clock, random_model
+from benchmarks.gpu_support import (
+    MEMORY_SHARE,
+    Engine,
+    Replies,
+    Results,
+    best_seconds,
+    clock,
+    random_model,
+)
 from stanchion.checkpoint.identity import identify
 from stanchion.models import build_model
 from stanchion.ops import costs
@@ -77,8 +85,9 @@ class Benchmark:
         self.measure_device()
         self.run_transformers()
         self.identity, sizes = identify(self.folder), self.sizes
-        # The cache is sized here, so the share has only to pass the check of free memory.
-        worker = WorkerConfig(self.identity, sizes.dtype, None, None, "triton", sizes.device, 0.1)
+        worker = WorkerConfig(
+            self.identity, sizes.dtype, None, None, "triton", sizes.device, MEMORY_SHARE
+        )
         engine = self.start(worker)
         self.check_scores(engine)
         together = self.check_bits(engine)

@@ -18,6 +18,8 @@ from stanchion.types.step import GREEDY, Drawn, Step
 from stanchion.types.worker import Device, WorkerConfig
 from stanchion.worker.runner import Runner
 
+MEMORY_SHARE = 0.1  # each part sizes its own cache, so this need only pass the start-up check
+
 Replies = tuple[list[Drawn], ...]
 Times = tuple[list[float], ...]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_model import FULL, SMOKE
-from benchmarks.gpu_support import Results, plan_steps, random_model, release_memory
+from benchmarks.gpu_support import MEMORY_SHARE, Results, plan_steps, random_model, release_memory
 from stanchion.checkpoint.identity import identify
 from stanchion.cluster.process import WorkerProcess
 from stanchion.core.constraints import BadWords
@@ -47,7 +47,9 @@ def run(results: Results, is_smoke: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         random_model("qwen2", shape, sizes.device, torch.bfloat16).save_pretrained(folder)
         release_memory()
-        config = WorkerConfig(identify(folder), sizes.dtype, 1, None, "triton", sizes.device, 0.1)
+        config = WorkerConfig(
+            identify(folder), sizes.dtype, 1, None, "triton", sizes.device, MEMORY_SHARE
+        )
         asyncio.run(_serve(results, config, requests, Path(folder) / "worker"))
 
 

@@ -131,16 +131,18 @@ def mixed_requests():
 MIXED = {"step_tokens": 29, "speculation": Speculation(3, 1, 2)}
 
 
+def assert_same_bits(engine, plain):
+    assert engine.run(mixed_requests()) == [plain.run([own])[0] for own in mixed_requests()]
+    assert engine.stats.prefix_hits and engine.stats.prefill_chunks and engine.stats.accepted_tokens
+
+
 @pytest.mark.parametrize("name", ["dual-chunk", "deepseek-v3.2", "qwen3.5", "gpt-oss"])
 def test_features_change_no_bit_of_the_triton_kernels(family, name, monkeypatch):
     for module in (tiles, triton_attention):
         monkeypatch.setattr(module, "SEGMENT", 64)  # so that short prompts cross one
     folder, _ = family(name)
     plain = OnTensors(folder, "triton", prefix_caching=False)
-    wanted = [plain.run([request])[0] for request in mixed_requests()]
-    engine = OnTensors(folder, "triton", **MIXED)
-    assert engine.run(mixed_requests()) == wanted
-    assert engine.stats.prefix_hits and engine.stats.prefill_chunks and engine.stats.accepted_tokens
+    assert_same_bits(OnTensors(folder, "triton", **MIXED), plain)
 
 
 @pytest.mark.skipif(IS_INTERPRETED, reason="the interpreter lacks bfloat16")
@@ -153,9 +155,7 @@ def test_bfloat16_on_tensor_cores_is_as_near_as_pytorch_and_keeps_its_bits(famil
         for own in (plain, OnTensors(folder, "torch", settings))
     )
     assert ours < 2 * theirs
-    engine = OnTensors(folder, "triton", settings, **MIXED)
-    assert engine.run(mixed_requests()) == [plain.run([own])[0] for own in mixed_requests()]
-    assert engine.stats.prefix_hits and engine.stats.prefill_chunks and engine.stats.accepted_tokens
+    assert_same_bits(OnTensors(folder, "triton", settings, **MIXED), plain)
 
 
 @pytest.mark.parametrize("name", ["dual-chunk", "gpt-oss", "glm5", "qwen3.5-moe", "nemotron-h"])
