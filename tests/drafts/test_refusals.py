@@ -126,4 +126,5 @@ def test_the_plan_foretells_the_drafts_weights_and_cache(head, drafting, name):
     planned = forecast(plan, identify(folder)).device
     assert planned.cache_groups == loaded.cache_groups != without.cache_groups
     assert planned.draft_bytes == pytest.approx(loaded.draft_bytes, rel=0.3)  # tiles are padded
-    assert planned.weight_bytes == without.weight_bytes + planned.draft_bytes
+    assert planned.shared_bytes == pytest.approx(loaded.shared_bytes, rel=0.3)
+    assert planned.weight_bytes == without.weight_bytes + planned.draft_bytes - planned.shared_bytes

@@ -1,6 +1,7 @@
 """What the worker asks of a back end."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from stanchion.checkpoint.source import Delta, Floats, WeightSource
@@ -10,6 +11,16 @@ from stanchion.types.step import Draw, Drawn, Span
 from stanchion.types.worker import Device
 
 Rows = Any  # float32, where a back end computes: an array or a tensor, to be sliced and handed back
+
+
+class Matrix(Protocol):
+    """A Linear's weights, as a back end holds them."""
+
+    @property
+    def bytes(self) -> int: ...
+
+
+NONE_LENT: Mapping[Linear, Any] = MappingProxyType({})
 
 
 class Backend(Protocol):
@@ -30,8 +41,14 @@ class Backend(Protocol):
     def progress(self) -> int:
         """Changes while work goes on. Another thread may read it."""
 
-    def load(self, source: WeightSource) -> Device:
-        """Reports on this device alone, as if no other rank shared its host."""
+    def load(self, source: WeightSource, lent: Mapping[Linear, Any] = NONE_LENT) -> Device:
+        """Reports on this device alone, as if no other rank shared its host.
+
+        `lent` has matrices of another back end like it, which it neither loads nor counts.
+        """
+
+    def matrix(self, linear: Linear) -> Matrix:
+        """To lend. It is a table, or the op of a call."""
 
     def allocate(self, cache: CacheShape) -> None:
         """Also the place for warm-ups and graph capture."""

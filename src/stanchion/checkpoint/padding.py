@@ -4,7 +4,7 @@ Qwen2.5's models share a tokenizer, but pad their tables to 151,936 or 152,064 r
 takes its target's size needs no case of its own in any back end or sampler.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from stanchion.checkpoint.formats.methods import Method
@@ -30,6 +30,9 @@ class PaddedWeights(StoredWeights):
 
     def format(self, linear: Linear) -> Format:
         return super().format(self._as_published(linear))
+
+    def origin(self, linear: Linear) -> Hashable:
+        return super().origin(self._as_published(linear))
 
     def slices(self, linear: Linear) -> Iterator[Slice]:
         return super().slices(self._as_published(linear))

@@ -1,6 +1,7 @@
 """Checks a checkpoint's tensors against its model, and serves them to a back end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -102,6 +103,16 @@ class StoredWeights:
             return FLOAT32
         (format,), is_table = formats, stored[0][0].name in self._tables
         return FLOAT32 if is_table and (format.kind == "fp4" or any(distinct)) else format
+
+    def origin(self, linear: Linear) -> Hashable:
+        """Places in files stand for names: a tied head is a head to its draft."""
+
+        def place(part: Part) -> Hashable:
+            module, encoding = self._module(part, linear.inputs)
+            return *map(module.get, [*encoding.tensors(module), "bias"]), part.rows
+
+        unnamed = replace(linear, parts=(), selected_from=None)
+        return unnamed, self.format(linear), *map(place, linear.parts)
 
     def slices(self, linear: Linear) -> Iterator[Slice]:
         format, opened = self.format(linear), dict[str, ReadRows]()

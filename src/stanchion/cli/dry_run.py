@@ -71,10 +71,8 @@ def _memory(plan: LaunchPlan, future: Forecast) -> Rows:
         yield "replicas", f"{config.data_parallel_size}, each with the weights and the cache below"
     yield "weights", f"about {_bytes(device.weight_bytes)}"
     if plan.draft:
-        yield (
-            "the draft's",
-            f"{_bytes(device.draft_bytes)} of them; its cache is in the pages below",
-        )
+        own = _bytes(device.draft_bytes - device.shared_bytes)
+        yield "the draft's", f"{own} of them; its cache is in the pages below"
         yield "a guess", f"costs about {plan.draft.costs(device).share:.0%} of the target's pass"
     whose = " on each rank" if config.grid.ranks > 1 else ""
     if whose:

@@ -64,6 +64,7 @@ def merge_devices(devices: Sequence[Device]) -> Device:
         devices[0],
         weight_bytes=sum(device.weight_bytes for device in devices),
         draft_bytes=sum(device.draft_bytes for device in devices),
+        shared_bytes=sum(device.shared_bytes for device in devices),
         cache_groups=tuple(groups),
         cache_bytes=min(room, default=0),
         step_tokens=min(device.step_tokens for device in devices),

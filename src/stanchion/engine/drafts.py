@@ -76,7 +76,7 @@ class DraftPlan:
     def costs(self, device: Device) -> DraftCosts:
         """A guess is bound by the weights that a row meets, and catching up by arithmetic."""
         draft, target, ranks = self.model, self._target, self.choice.tensor_size
-        theirs = _bytes_read(target, device.weight_bytes - device.draft_bytes)
+        theirs = _bytes_read(target, device.weight_bytes - device.draft_bytes + device.shared_bytes)
         reading = _bytes_read(draft, device.draft_bytes) / theirs
         arithmetic = costs.flops(draft.trace.calls, 0) / costs.flops(target.trace.calls, 0)
         slowness = self._config.grid.ranks / ranks

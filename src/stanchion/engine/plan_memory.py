@@ -1,8 +1,7 @@
 """Foretells what the workers will report, from the programs that they will run."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 from stanchion.backends import host
 from stanchion.backends.slots import slot_values
@@ -13,6 +12,7 @@ from stanchion.checkpoint.identity import open_model
 from stanchion.checkpoint.matrices import FLOAT32, Format
 from stanchion.checkpoint.precision import settle
 from stanchion.checkpoint.quantise import format_at_load
+from stanchion.checkpoint.sharing import Origins, shared_matrices
 from stanchion.cluster.merge import merge_devices
 from stanchion.engine.drafts import DraftPlan
 from stanchion.engine.plan import LaunchPlan
@@ -34,82 +34,94 @@ class Forecast:
     device: Device  # its cache_bytes are what this host could spare
 
 
+class PlannedWeights:
+    """Stands in for tensors that are not here: the config says how each module is stored."""
+
+    def __init__(self, plan: LaunchPlan | DraftPlan) -> None:
+        self._plan = plan
+        self._floats = UNQUANTISED.get(stored_type(plan.values), UNQUANTISED["bfloat16"])
+
+    def format(self, linear: Linear) -> Format:
+        # Writers spare the modules that quantising at load spares: tables, heads and routers.
+        is_spared = linear.min_bits > 4
+        planned = None if is_spared else self._plan.method.planned(linear.whole.parts[0].name)
+        stored = (planned or self._floats).format(linear.inputs)
+        return format_at_load(linear, self._plan.bits_at_load) or stored
+
+    def origin(self, linear: Linear) -> Hashable:
+        return self._plan.repository.folder, linear, self.format(linear)
+
+
 def forecast(plan: LaunchPlan, identity: Identity | None) -> Forecast:
-    """Without an identity, the config alone says how each module is stored."""
-    config = plan.config
-    model, format_of = plan.model, _planned_formats(plan)
+    config, model = plan.config, plan.model
+    weights: Origins = PlannedWeights(plan)
     if identity is None:
         identity = Identity("", plan.values, (), "", "", model.overflows_float16)
     else:
         model, weights = open_model(identity, config.quantization)
-        format_of = weights.format
     worker = settle(plan.worker_config(identity), plan.backend, plan.device)
 
-    places = [Rank(config.grid, index) for index in range(config.grid.ranks)]
-    groups = [partial(costs.cache_groups, model.trace.calls)] * len(places)
-    drafts = [0] * len(places)
+    workers = [replace(worker, rank=Rank(config.grid, i)) for i in range(config.grid.ranks)]
     if plan.draft:
-        shares, drafts = _draft_shares(plan.draft, model, worker, places)
-        model, groups = shares[0].target, [partial(share.cache_groups) for share in shares]
-    ranks = [rank_program(model, rank).calls for rank in places]
-    sizes = [_weight_bytes(c, format_of, worker) + d for c, d in zip(ranks, drafts, strict=True)]
-    if worker.backend != "native":  # which takes memory for an adapter only when it is loaded
-        slots = (slot_values(calls, worker) * VALUE_BYTES[worker.dtype] for calls in ranks)
-        sizes = [size + own for size, own in zip(sizes, slots, strict=True)]
-    if tower := build_tower(ModelConfig(identity.config)):
-        own = _weight_bytes(tower.calls, format_of, worker) + FLOAT32_BYTES * tower.positions.size
-        sizes = [size + own * Rank(config.grid, i).is_first_stage for i, size in enumerate(sizes)]
+        draft, own = _open_draft(plan.draft, model, identity)
+        size = plan.draft.choice.tensor_size
+        shares = [DraftShare(model, draft, size, each.rank) for each in workers]
+        devices = [_with_draft(s, own, weights, w) for s, w in zip(shares, workers, strict=True)]
+    else:
+        devices = [_alone(model, weights, each) for each in workers]
+
     free = host.available_memory() // config.data_parallel_size  # for each replica
     free -= config.stores.memory_bytes if config.stores else 0
-    spare = int(host.CACHE_SHARE * max(0, free - sum(sizes))) // len(ranks)
-    devices = [
-        Device(
-            backend=worker.backend,
-            description="",
-            weight_bytes=size,
-            cache_bytes=spare,
-            step_tokens=0,
-            balance_rows=0,
-            rank_bytes=(size,),
-            cache_groups=groups_of(calls, config.block_size, worker.kv_cache_dtype),
-            draft_bytes=draft,
-            longest_joined=model.longest_joined,
-            kind=plan.device,
-        )
-        for calls, size, draft, groups_of in zip(ranks, sizes, drafts, groups, strict=True)
-    ]
+    free -= sum(device.weight_bytes for device in devices)
+    spare = int(host.CACHE_SHARE * max(0, free)) // len(devices)
+    devices = [replace(d, cache_bytes=spare, rank_bytes=(d.weight_bytes,)) for d in devices]
     return Forecast(model, worker, merge_devices(devices))
 
 
-def _draft_shares(
-    plan: DraftPlan, target: Model, worker: WorkerConfig, ranks: list[Rank]
-) -> tuple[list[DraftShare], list[int]]:
-    """Each rank's, and the bytes of its weights."""
-    draft, format_of = plan.model, _planned_formats(plan)
-    if worker.model.files and plan.repository.has_weights:
-        draft, weights = open_draft(plan.identify(worker.model), worker.model, target)
-        format_of = weights.format
-    shares = [DraftShare(target, draft, plan.choice.tensor_size, rank) for rank in ranks]
-    calls = (share.program.calls if share.program else [] for share in shares)
-    return shares, [_weight_bytes(own, format_of, worker) for own in calls]
+def _alone(model: Model, weights: Origins, worker: WorkerConfig) -> Device:
+    """One rank's report, but for its room."""
+    calls = rank_program(model, worker.rank).calls
+    size = _weight_bytes(calls, weights, worker)
+    if worker.backend != "native":  # which takes memory for an adapter only when it is loaded
+        size += slot_values(calls, worker) * VALUE_BYTES[worker.dtype]
+    if worker.rank.is_first_stage and (tower := build_tower(ModelConfig(worker.model.config))):
+        size += _weight_bytes(tower.calls, weights, worker) + FLOAT32_BYTES * tower.positions.size
+    groups = costs.cache_groups(model.trace.calls, calls, worker.block_size, worker.kv_cache_dtype)
+    return Device(
+        backend=worker.backend,
+        description="",
+        weight_bytes=size,
+        cache_bytes=0,
+        step_tokens=0,
+        balance_rows=0,
+        cache_groups=groups,
+        longest_joined=model.longest_joined,
+        kind=worker.device,
+    )
 
 
-def _planned_formats(plan: LaunchPlan | DraftPlan) -> Callable[[Linear], Format]:
-    floats = UNQUANTISED.get(stored_type(plan.values), UNQUANTISED["bfloat16"])
+def _with_draft(share: DraftShare, own: Origins, theirs: Origins, worker: WorkerConfig) -> Device:
+    device = _alone(share.target, theirs, worker)
+    calls = rank_program(share.target, worker.rank).calls
+    size = _weight_bytes(share.calls, own, worker)
+    lent = shared_matrices(share.calls, own, calls, theirs)
+    shared = sum(_matrix_bytes(linear, own.format(linear), worker) for linear in lent)
+    return replace(
+        device,
+        weight_bytes=device.weight_bytes + size - shared,
+        draft_bytes=size,
+        shared_bytes=shared,
+        cache_groups=share.cache_groups(calls, worker.block_size, worker.kv_cache_dtype),
+    )
 
-    def format_of(linear: Linear) -> Format:
-        # Writers spare the modules that quantising at load spares: tables, heads and routers.
-        is_spared = linear.min_bits > 4
-        planned = None if is_spared else plan.method.planned(linear.whole.parts[0].name)
-        stored = (planned or floats).format(linear.inputs)
-        return format_at_load(linear, plan.bits_at_load) or stored
 
-    return format_of
+def _open_draft(plan: DraftPlan, target: Model, identity: Identity) -> tuple[Model, Origins]:
+    if identity.files and plan.repository.has_weights:
+        return open_draft(plan.identify(identity), identity, target)
+    return plan.model, PlannedWeights(plan)
 
 
-def _weight_bytes(
-    calls: list[Call], format_of: Callable[[Linear], Format], worker: WorkerConfig
-) -> int:
+def _weight_bytes(calls: list[Call], weights: Origins, worker: WorkerConfig) -> int:
     absorbed = {call.op.expand for call in calls if isinstance(call.op, LatentAttention)}
     # A tied head is the embedding's matrix.
     linears = {(linear.parts, linear.gated): linear for linear in costs.weights(calls, Linear)}
@@ -117,12 +129,16 @@ def _weight_bytes(
     values += sum(norm.width * (1 + norm.bias) for norm in costs.weights(calls, Norm))
     total = FLOAT32_BYTES * values
     for linear in linears.values():
-        format = format_of(linear)
+        format = weights.format(linear)
         format = FLOAT32 if linear in absorbed and not format.is_float else format
-        row = format.row_bytes(linear.inputs)
-        if format.is_float and worker.backend != "native":  # held in the activations' type
-            row = linear.inputs * VALUE_BYTES[worker.dtype]
-        elif format.is_float and worker.product_dtype == "int16":
-            row = linear.inputs * VALUE_BYTES["int16"] + FLOAT32_BYTES  # and a scale
-        total += linear.stored_rows * (row + FLOAT32_BYTES * linear.bias)
+        total += _matrix_bytes(linear, format, worker)
     return total
+
+
+def _matrix_bytes(linear: Linear, format: Format, worker: WorkerConfig) -> int:
+    row = format.row_bytes(linear.inputs)
+    if format.is_float and worker.backend != "native":  # held in the activations' type
+        row = linear.inputs * VALUE_BYTES[worker.dtype]
+    elif format.is_float and worker.product_dtype == "int16":
+        row = linear.inputs * VALUE_BYTES["int16"] + FLOAT32_BYTES  # and a scale
+    return linear.stored_rows * (row + FLOAT32_BYTES * linear.bias)

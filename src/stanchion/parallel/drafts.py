@@ -26,14 +26,17 @@ class DraftShare:
             program = rank_program(draft, self.rank, peers)
             self.program = replace(program, max_length=target.max_length)
 
+    @property
+    def calls(self) -> list[Call]:
+        return self.program.calls if self.program else []
+
     def cache_groups(
         self, held: Sequence[Call], block_size: int, cache_type: str
     ) -> tuple[CacheGroup, ...]:
         """The draft's caches lie in the same pages as those that the target's `held` calls keep."""
         both = self.target.trace.calls + self.model.trace.calls
         theirs, own = (
-            costs.cache_groups(both, calls, block_size, cache_type)
-            for calls in (held, self.program.calls if self.program else [])
+            costs.cache_groups(both, calls, block_size, cache_type) for calls in (held, self.calls)
         )
         pairs = zip(theirs, own, strict=True)
         return tuple(replace(a, page_bytes=a.page_bytes + b.page_bytes) for a, b in pairs)

@@ -117,6 +117,7 @@ class Device:
     balance_rows: int  # at which arithmetic takes as long as reading the weights
     rank_bytes: tuple[int, ...] = ()  # weight_bytes, rank by rank
     draft_bytes: int = 0  # of weight_bytes
+    shared_bytes: int = 0  # of draft_bytes, which are the target's too
     cache_groups: tuple[CacheGroup, ...] = ()
     longest_joined: int = 0  # the model's
     kind: str = "cpu"  # as --device names it

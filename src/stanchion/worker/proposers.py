@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from stanchion.backends.protocol import Backend, Rows
 from stanchion.backends.registry import make_backend
-from stanchion.checkpoint.source import WeightSource
+from stanchion.checkpoint.sharing import shared_matrices
+from stanchion.checkpoint.weights import StoredWeights
 from stanchion.core.constraints import bit_set
 from stanchion.models.heads import DraftHead
-from stanchion.ops import Program, costs
+from stanchion.ops import Call, Program, costs
 from stanchion.parallel.drafts import DraftShare, can_lag
 from stanchion.types.cache import CacheShape
 from stanchion.types.errors import WorkerLostError
@@ -47,9 +48,10 @@ class Proposer(ABC):
     """It keeps its caches in the target's pages, so it shares their tables and their reuse."""
 
     def __init__(
-        self, share: DraftShare, program: Program, source: WeightSource, config: WorkerConfig
+        self, share: DraftShare, program: Program, source: StoredWeights, config: WorkerConfig
     ) -> None:
-        self._source, self._is_split = source, share.rank.grid.ranks > 1
+        self._source, self._calls = source, program.calls
+        self._is_split = share.rank.grid.ranks > 1
         self._backend = make_backend(program, replace(config, rank=share.rank, adapter_slots=0))
         self._kinds = {(c.reach, c.is_recurrent) for c in costs.caches(share.model.trace.calls)}
         self._mask = b""
@@ -60,14 +62,20 @@ class Proposer(ABC):
     def progress(self) -> int:
         return self._backend.progress
 
-    def load(self, target: Device) -> Device:
-        """The target's report, with the draft in it."""
-        self._device = own = self._backend.load(self._source)
+    def load(
+        self, report: Device, target: Backend, calls: list[Call], source: StoredWeights
+    ) -> Device:
+        """The target's report, with the draft in it. The other arguments are the target's too."""
+        pairs = shared_matrices(self._calls, self._source, calls, source)
+        lent = {own: target.matrix(theirs) for own, theirs in pairs.items()}
+        self._device = device = self._backend.load(self._source, lent)
+        shared = sum(matrix.bytes for matrix in lent.values())
         return replace(
-            target,
-            weight_bytes=target.weight_bytes + own.weight_bytes,
-            draft_bytes=own.weight_bytes,
-            cache_bytes=min(target.cache_bytes, own.cache_bytes),
+            report,
+            weight_bytes=report.weight_bytes + device.weight_bytes,
+            draft_bytes=device.weight_bytes + shared,
+            shared_bytes=shared,
+            cache_bytes=min(report.cache_bytes, device.cache_bytes),
         )
 
     def allocate(self, cache: CacheShape) -> None:
@@ -256,7 +264,7 @@ class HeadProposer(Proposer):
     """A head reads the target's states, which last only for the pass. So it follows every row."""
 
     def __init__(
-        self, share: DraftShare, program: Program, source: WeightSource, config: WorkerConfig
+        self, share: DraftShare, program: Program, source: StoredWeights, config: WorkerConfig
     ) -> None:
         super().__init__(share, program, source, config)
         assert isinstance(share.model, DraftHead)
@@ -278,7 +286,9 @@ class HeadProposer(Proposer):
         self._backend.copy_streams(rows, out[:, -self._head.state_width :])
 
 
-def make_proposer(share: DraftShare, source: WeightSource, config: WorkerConfig) -> Proposer | None:
+def make_proposer(
+    share: DraftShare, source: StoredWeights, config: WorkerConfig
+) -> Proposer | None:
     """None on a rank that has no part in the draft."""
     if share.program is None:
         return None

@@ -78,7 +78,7 @@ class Runner:
         if self._pictures:
             device = self._pictures.load(self._source, device)
         if self._proposer:
-            device = self._proposer.load(device)
+            device = self._proposer.load(device, backend, self._program.calls, self._source)
         kind, spare = backend.device.partition(":")[0], device.cache_bytes
         if kind == "cpu":
             # Measured again, once the other ranks on this host have loaded too.

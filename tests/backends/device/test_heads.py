@@ -6,10 +6,10 @@ from stanchion.types.config import EngineConfig
 from stanchion.types.request import Request
 from stanchion.types.step import GREEDY
 from tests.backends.device.support import OnTensors, on_both
-from tests.drafts.reference import MtpHead
+from tests.drafts.reference import WIDTH, MtpHead
 from tests.drafts.test_guesses import record_guesses
 from tests.support.offline import Offline
-from tests.support.tiny import token_ids
+from tests.support.tiny import VOCAB_SIZE, token_ids
 
 
 @on_both
@@ -22,6 +22,7 @@ def test_a_head_guesses_what_the_reference_does(tmp_path, backend):
     (alone,) = Offline(folder, "float32", threads=1).run([request])
     truth = request.prompt + [drawn.token for drawn in alone]
     engine = OnTensors(folder, backend, {"draft": draft}, speculation=config.speculation)
+    assert engine.device.shared_bytes == 2 * VOCAB_SIZE * WIDTH * 4  # both of the target's tables
     seen = record_guesses(engine, truth)
     (got,) = engine.run([request])
     assert request.prompt + [drawn.token for drawn in got] == truth

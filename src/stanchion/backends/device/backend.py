@@ -15,7 +15,8 @@ from stanchion.backends.device.pages import read_pages, write_pages
 from stanchion.backends.device.passes import Passes, pass_rows
 from stanchion.backends.device.penalties import KEPT_TOKENS
 from stanchion.backends.device.self_check import check_bits
-from stanchion.backends.device.weights import Weights
+from stanchion.backends.device.weights import Matrices, Weights
+from stanchion.backends.protocol import NONE_LENT
 from stanchion.checkpoint.source import Delta, Floats, WeightSource
 from stanchion.ops import Linear, Program
 from stanchion.types.cache import CacheShape
@@ -58,9 +59,9 @@ class TensorBackend:
     def _advance(self) -> None:
         self.progress += 1
 
-    def load(self, source: WeightSource) -> Device:
+    def load(self, source: WeightSource, lent: Mapping[Linear, Matrices] = NONE_LENT) -> Device:
         accelerator, config, calls = self._accelerator, self._config, self._program.calls
-        self._weights = Weights(source, accelerator.device, self._dtype, self._advance)
+        self._weights = Weights(source, accelerator.device, self._dtype, self._advance, lent)
         with self._starting("the weights", "use more devices, or --quantization int8 or int4"):
             self._weights.load(calls)
         with self._starting("the adapters' slots", "lower --max-loras or --max-lora-rank"):
@@ -78,6 +79,9 @@ class TensorBackend:
             runs_ahead=True,
             fixes_slots=True,
         )
+
+    def matrix(self, linear: Linear) -> Matrices:
+        return self._weights.linear(linear)
 
     def allocate(self, cache: CacheShape) -> None:
         program, kernels, config = self._program, self._kernels, self._config

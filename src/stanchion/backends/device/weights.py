@@ -1,6 +1,6 @@
 """Loads weights onto a device. Quantised ones stay as small as they came."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stanchion import ops
 from stanchion.backends.latent import head_matrices
+from stanchion.backends.protocol import NONE_LENT
 from stanchion.checkpoint.matrices import BFLOAT16, FLOAT32, Format, Slice
 from stanchion.checkpoint.source import WeightSource
 from stanchion.ops import Linear, costs
@@ -44,6 +45,11 @@ class Matrices:
         return self.values.shape[1] // (1 + self.gated)
 
     @property
+    def bytes(self) -> int:
+        tensors = self.values, self.scales, self.zeros, self.factors, self.orders, self.bias
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+    @property
     def is_packed(self) -> bool:
         return self.format.kind in ("int4", "fp4")
 
@@ -66,9 +72,10 @@ class Weights:
         device: torch.device,
         dtype: torch.dtype,
         on_progress: Callable[[], None],
+        lent: Mapping[Linear, Matrices] = NONE_LENT,
     ) -> None:
         self._source, self.device, self.dtype = source, device, dtype
-        self._on_progress = on_progress
+        self._on_progress, self._lent = on_progress, lent
         self.latent, self.norm = cache(self._load_latent), cache(self._load_norm)
         self.vector, self.experts = cache(self._load_vector), cache(self._load_linears)
         self.bytes = 0
@@ -91,7 +98,7 @@ class Weights:
         return None if vector is None else self.vector(vector)
 
     def linear(self, linear: Linear) -> Matrices:
-        return self.experts((linear,))
+        return self._lent.get(linear) or self.experts((linear,))
 
     def zeros(self, count: int, rows: int, inputs: int, whole_outputs: int) -> Matrices:
         matrices = self._allocate(FLOAT32, count, rows, inputs, whole_outputs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from stanchion.backends.native.pages import Pages
 from stanchion.backends.native.recorder import Recorder
 from stanchion.backends.native.touching import Toucher
 from stanchion.backends.native.weights import Weights
+from stanchion.backends.protocol import NONE_LENT, Matrix
 from stanchion.checkpoint.source import Delta, Floats, WeightSource
 from stanchion.ops import Linear, Program, Router, costs
 from stanchion.types.cache import CacheShape
@@ -47,9 +49,9 @@ class NativeBackend:
     def progress(self) -> int:
         return int(self._pool.progress)
 
-    def load(self, source: WeightSource) -> Device:
+    def load(self, source: WeightSource, lent: Mapping[Linear, Any] = NONE_LENT) -> Device:
         calls = self._program.calls
-        self._weights = Weights(self._kernels, self._pool, calls, source, *self._rounding)
+        self._weights = Weights(self._kernels, self._pool, calls, source, *self._rounding, lent)
         self._adapters = Adapters(self._kernels, self._weights.linears, self._dtype)
         core_flops = self._kernels.LANES * FLOPS_PER_LANE[self._products]
         token_flops = costs.flops(self._program.body.calls, STEP_CONTEXT)
@@ -62,6 +64,10 @@ class NativeBackend:
             step_tokens=min(2048, max(self._shortest_step(), step_tokens // 16 * 16)),
             balance_rows=round(core_flops / BYTES_PER_CORE),
         )
+
+    def matrix(self, linear: Linear) -> Matrix:
+        matrix: Matrix = self._weights.linears[linear]
+        return matrix
 
     def _shortest_step(self) -> int:
         """A prompt's step reads every expert, so each must meet enough rows to repay that."""

@@ -1,6 +1,6 @@
 """Loads weights into the layout that the kernels read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from types import ModuleType
 from typing import Any
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stanchion.backends.latent import head_matrices
 from stanchion.backends.native.memory import Arena
+from stanchion.backends.protocol import NONE_LENT
 from stanchion.checkpoint.matrices import MXFP4, NVFP4, Format, Slice
 from stanchion.checkpoint.source import WeightSource
 from stanchion.ops import Call, LatentAttention, Linear, Norm, Vector, costs
@@ -31,6 +32,7 @@ class Weights:
         source: WeightSource,
         round_inputs: bool,
         int16: bool = False,
+        lent: Mapping[Linear, Any] = NONE_LENT,
     ) -> None:
         self._kernels, self._pool, self._source = kernels, pool, source
         self._round_inputs, self._int16 = round_inputs, int16
@@ -39,7 +41,7 @@ class Weights:
         linears = costs.weights(
             (call for call in calls if not isinstance(call.op, LatentAttention)), Linear
         )
-        self.linears = {linear: self._linear(linear) for linear in linears}
+        self.linears = {linear: lent.get(linear) or self._linear(linear) for linear in linears}
         for attention in latents:
             self.linears.update(self._heads(attention))
         self.norms = {norm: self._norm(norm) for norm in costs.weights(calls, Norm)}
