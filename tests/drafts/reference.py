@@ -159,7 +159,9 @@ class EagleHead(Head):
         y = rms(x, w["post_attention_layernorm"])
         inner = silu(linear(y, w["mlp.gate_proj"])) * linear(y, w["mlp.up_proj"])
         x = x + linear(inner, w["mlp.down_proj"])
-        return x, int(self.ids[linear(rms(x, self.outer["norm"]), self.outer["lm_head"]).argmax()])
+        logprobs = linear(rms(x, self.outer["norm"]), self.outer["lm_head"]).log_softmax(-1)
+        self.last_logprob = float(logprobs.max())
+        return x, int(self.ids[logprobs.argmax()])
 
 
 def turn(x):

@@ -66,6 +66,27 @@ def test_a_head_guesses_the_same_when_the_target_is_split(head, drafting, name, 
     check_head(drafting(folder, config, dtype="float32", grid=Grid(2, 2)), reference, folder)
 
 
+def check_confidence(engine, reference):
+    """It decides whether a head guesses on, so the tokens that the head lacks must take none."""
+    backend, guessed = engine.runner._proposer._backend, []
+
+    def draw(rows, draws, sound=backend.draw):
+        guessed.extend(drawn := list(sound(rows, draws)))
+        return drawn
+
+    backend.draw, prompt = draw, token_ids(9)
+    seen = record_guesses(engine, [])
+    (reply,) = engine.run([Request(prompt, GREEDY, max_tokens=5)])
+    known = [*prompt, *(drawn.token for drawn in reply)][: min(seen)]
+    assert reference.guesses(known, 1) == [guessed[0].token]
+    assert guessed[0].logprob == pytest.approx(reference.last_logprob, abs=1e-3)
+
+
+def test_a_head_with_a_small_vocabulary_is_as_sure_as_the_reference(head, drafting):
+    reference, folder, config = head("eagle3")
+    check_confidence(drafting(folder, config, dtype="float32"), reference)
+
+
 def noisy_requests():
     prompts = [token_ids(70)[:shared] + token_ids(3, shared) for shared in (5, 40, 40, 70)]
     samplers = (replace(NOISY, choice=i, prompt_length=len(p)) for i, p in enumerate(prompts))

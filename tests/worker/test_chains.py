@@ -11,6 +11,6 @@ def test_a_draft_stops_at_a_doubted_guess_though_its_request_wants_no_logprobs()
     draw = Draw(Sampler(wants_logprobs=False), 5, SAMPLE, 0, b"", b"")
     (chain,) = chains_of([span], [draw], [Drawn(8, 0, 0, [], [])])
     while chain.wants_more:
-        logprob = math.log(0.25) * chain.next_draw(b"").sampler.wants_logprobs
+        logprob = math.log(0.25) * chain.next_draw().sampler.wants_logprobs
         chain.add(Drawn(9, logprob, 1, [], []))
     assert chain.guesses == [9, 9]

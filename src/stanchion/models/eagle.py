@@ -1,18 +1,20 @@
 """EAGLE-3: a Llama layer that drafts from three of the target's residual streams."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stanchion.models import attention
 from stanchion.models.config import ModelConfig
 from stanchion.models.decoder import Decoder
 from stanchion.models.heads import DraftHead
-from stanchion.ops import Columns, Linear, Norm, Value, join, project
+from stanchion.ops import SIGMOID, Columns, Linear, Norm, Scale, Value, join, project
 from stanchion.types.errors import StartupError
 
 LAYER = "model.layers.0"
 TAPS = "eagle_aux_hidden_state_layer_ids"
+NEVER = -1e4  # the logit of a token that a head lacks
+FILLERS = 256  # of those logits, so that a gap in its vocabulary is filled in a few runs
 
 
 def is_eagle3(values: Mapping[str, Any]) -> bool:
@@ -68,7 +70,7 @@ class Eagle3(DraftHead):
         normed = llama.normed(x.start_block(), "model.norm")
         logits = Linear.of({"lm_head": self.outputs}, width, min_bits=8)(normed)
         if self.vocabulary:  # the sampler's noise is keyed by the target's ids
-            logits = Columns(tuple(_spread(self.vocabulary, self.vocab_size)))(logits)
+            logits = _spread(logits, self.vocabulary, self.vocab_size)
         return normed if config.get("norm_output", bool, False) else x, logits
 
     def ignores(self, tensor: str) -> bool:
@@ -82,12 +84,15 @@ def _input_of(model: Decoder, layer: int) -> Value:
     return next(call.inputs[0] for call in norms if str(call.op.name).startswith(prefix))  # type: ignore[attr-defined]
 
 
-def _spread(vocabulary: Sequence[int], size: int) -> Iterator[range]:
-    """Runs of outputs that put each at its token's place. Any output fills a place between."""
-    output_of = {token: output for output, token in enumerate(vocabulary)}
-    outputs = [0] * size
-    for token in range(size):
-        outputs[token] = output_of.get(token, (outputs[token - 1] + 1) % len(vocabulary))
-    for _, run in itertools.groupby(enumerate(outputs), lambda pair: pair[1] - pair[0]):
-        members = [output for _, output in run]
-        yield range(members[0], members[-1] + 1)
+def _spread(logits: Value, vocabulary: Sequence[int], size: int) -> Value:
+    """Puts each output at its token's place. The tokens between take none of the probability."""
+    count = min(FILLERS, logits.width)
+    halves = Scale(0, activation=SIGMOID)(Columns((range(count),))(logits))  # no op is a constant
+    sources = [logits.width + token % count for token in range(size)]
+    for output, token in enumerate(vocabulary):
+        sources[token] = output
+    runs = []
+    for _, run in itertools.groupby(enumerate(sources), lambda pair: pair[1] - pair[0]):
+        members = [source for _, source in run]
+        runs.append(range(members[0], members[-1] + 1))
+    return Columns(tuple(runs))(join(logits, Scale(2 * NEVER)(halves)))

@@ -21,7 +21,6 @@ class DraftHead(ABC):
 
     overflows_float16: ClassVar[bool] = False
     longest_joined, emits = 0, False
-    vocabulary: Sequence[int] = ()  # the tokens that it can guess, if not all
 
     def __init__(self, target: Decoder, own: Decoder, taps: Sequence[Value]) -> None:
         """`own` lends the head its layer and its tables."""

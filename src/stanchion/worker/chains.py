@@ -49,7 +49,7 @@ class Chain:
             self.guesses.append(guess.token)
             self.chance *= math.exp(guess.logprob / 2) if guess.token >= 0 else 0
 
-    def next_draw(self, mask: bytes) -> Draw:
+    def next_draw(self) -> Draw:
         """The draw that the target will make if the guesses so far are right: its noise too."""
         assert self.draw is not None
         draw, later = self.draw, [self.next_token, *self.drawn]
@@ -57,7 +57,7 @@ class Chain:
         if history := draw.history:  # which may end in LAST_SAMPLED
             history = history[:-TOKEN_BYTES] + array("i", [self.tokens[-1], *later]).tobytes()
         position = draw.position + len(later)
-        return Draw(draw.sampler, position, SAMPLE, 0, history, mask, context=draw.context)
+        return Draw(draw.sampler, position, SAMPLE, 0, history, b"", context=draw.context)
 
 
 def _for_a_draft(draw: Draw) -> Draw:

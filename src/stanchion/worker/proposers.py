@@ -13,7 +13,6 @@ from stanchion.backends.protocol import Backend, Rows
 from stanchion.backends.registry import make_backend
 from stanchion.checkpoint.sharing import shared_matrices
 from stanchion.checkpoint.weights import StoredWeights
-from stanchion.core.constraints import bit_set
 from stanchion.models.heads import DraftHead
 from stanchion.ops import Call, Program, costs
 from stanchion.parallel.drafts import DraftShare, can_lag
@@ -54,7 +53,6 @@ class Proposer(ABC):
         self._is_split = share.rank.grid.ranks > 1
         self._backend = make_backend(program, replace(config, rank=share.rank, adapter_slots=0))
         self._kinds = {(c.reach, c.is_recurrent) for c in costs.caches(share.model.trace.calls)}
-        self._mask = b""
         self._has_failed = False
         self._sampled: dict[int, int] = {}  # the token that follows each seat's last span
 
@@ -148,7 +146,7 @@ class Proposer(ABC):
         backend, done = self._backend, 0
         passes = cut_into_passes(list(map(self._span, feeds)), self._cache, backend.max_rows)
         waiting = [feed for feed in feeds if feed.chain.wants_more]
-        draws = [feed.chain.next_draw(self._mask) for feed in waiting]
+        draws = [feed.chain.next_draw() for feed in waiting]
         for spans in passes:
             first, done = done, done + sum(len(span.tokens) for span in spans)
             backend.forward(spans, None if given is None else given[first:done])
@@ -268,9 +266,7 @@ class HeadProposer(Proposer):
     ) -> None:
         super().__init__(share, program, source, config)
         assert isinstance(share.model, DraftHead)
-        self._head = head = share.model
-        if head.vocabulary:
-            self._mask = bit_set(head.vocabulary).to_bytes(-(-head.vocab_size // 8), "little")
+        self._head = share.model
 
     def _open(self, chains: list[Chain], target: Backend) -> tuple[list[Feed], Rows]:
         head, rows = self._head, [row for chain in chains for row in chain.rows]
