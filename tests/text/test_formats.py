@@ -212,3 +212,15 @@ def test_a_bare_string_fits_all_of_its_patterns():
     plan = ReplyPlan(TOOL_PARSERS["qwen3_coder"], calls=calls)
     written = (plan.format.calls[0].write([("f", {"text": v})]) for v in ("a-b", "a-", "-b"))
     assert [accepts(matcher(plan), call) for call in written] == [True, False, False]
+
+
+@pytest.mark.parametrize("parser", TOOL_PARSERS)
+def test_a_string_may_end_far_short_of_its_longest(parser):
+    schema = {"properties": {"text": {"type": "string", "minLength": 2, "maxLength": 5000}}}
+    calls = Calls({"f": Tool(schema)}, is_required=True)
+    plan = ReplyPlan(TOOL_PARSERS[parser], "after reasoning", calls=calls)
+    following = matcher(plan)
+    for byte in plan.format.calls[0].write([("f", {"text": "Oslo"})]).encode():
+        assert following.compute_logit_bias()[byte], following.get_error()
+        following.consume_token(byte)
+    assert following.is_accepting()

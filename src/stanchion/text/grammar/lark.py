@@ -7,6 +7,8 @@ from typing import Any
 from stanchion.types import limits
 
 ANY_TEXT = "/(?s:.*)/"
+# The lexer sees at once that nothing is outside this. For ANY_TEXT, it must try every length.
+ANY_BYTES = r"(~/[^\s\S]/)"
 # Room to indent, but none to run on.
 INDENTED = {"whitespace_pattern": r"\x20|\x0A\x20{0,20}"}
 # As chat templates write calls.
@@ -41,7 +43,7 @@ def either(options: Iterable[str]) -> str:
 
 def without(text: str, forbidden: str) -> str:
     """For a terminal: the matches of `text` that do not contain `forbidden`."""
-    return f"(({text}) & ~({ANY_TEXT} {literal(forbidden)} {ANY_TEXT}))"
+    return f"(({text}) & ~({ANY_BYTES} {literal(forbidden)} {ANY_BYTES}))"
 
 
 def schema_text(schema: Mapping[str, Any], spacing: Mapping[str, object]) -> str:
