@@ -55,6 +55,50 @@ def test_a_mask_depends_only_on_the_tokens_before_it(tiny, shape):
 
 
 @pytest.mark.parametrize(
+    "shape, known, rejected, sampled",
+    [
+        ({"json_object": True}, ['{"', "a", '":'], [' ["'], [' {"']),
+        ({"grammar": 'start: "a" W "1" | "b" W "2"\nW: /[x-z]+/'}, [], ["b", "xx"], ["ay"]),
+        (
+            {"grammar": 'start: /[12]/ "t" ("a" W "1" | "o" W "2")\nW: /[m-s]+/'},
+            ["1"],
+            ["top"],
+            ["tan"],
+        ),
+    ],
+    ids=["a value and a key", "at the start", "after forced text"],
+)
+def test_a_rejected_draft_leaves_no_mask_behind(real_folder, shape, known, rejected, sampled):
+    """Each needs a real vocabulary's tokens, which run from one lexeme into the next."""
+    tokenizer = Tokenizer(real_folder)
+    grammar = compiled(tokenizer, **shape)
+
+    def follow(constraint, pieces):
+        tokens = [token for piece in pieces for token in tokenizer.encode(piece)]
+        assert len(tokens) == len(pieces)
+        for length, token in enumerate(tokens):
+            assert constraint.allowed(tokens[:length]) >> token & 1
+        return tokens
+
+    drafted, plain = (FollowsGrammar(grammar, 1 << EOS, False) for _ in range(2))
+    stale = drafted.allowed(follow(drafted, known + rejected))
+    tokens = follow(plain, known + sampled)
+    assert drafted.allowed(tokens) == plain.allowed(tokens) != stale
+
+
+def test_a_full_lexer_is_renewed_for_all_the_choices_that_share_it(tokenizer, monkeypatch):
+    monkeypatch.setitem(trial.BOUNDS, "max_lexer_states", 3000)
+    monkeypatch.setattr("stanchion.text.grammar.masks.REPLAYED_TOKENS", 100)
+    grammar = compiled(tokenizer, json={"type": "string", "maxLength": 1000})
+    choices = [FollowsGrammar(grammar, 1 << EOS, False) for _ in range(3)]
+    tokens = [tokenizer.token_id(sign) for sign in '"' + "x" * 1000 + '"']
+    for length, token in enumerate(tokens):
+        assert all(choice.allowed(tokens[:length]) >> token & 1 for choice in choices)
+    assert members(choices[0].allowed(tokens[:-1])) == tokens[-1:]
+    assert 0 < grammar.renewals < len(choices) * 2 and grammar.dead_end is None
+
+
+@pytest.mark.parametrize(
     "text", ["The ferry", " e\u0301 </s> \x7f😀", "island " * 100, ""], ids=len
 )
 def test_forced_text_is_spelled_exactly_by_a_tokenizer_that_adds_spaces(sentencepiece_folder, text):
@@ -108,7 +152,7 @@ def test_a_request_that_exhausts_its_lexer_leaves_the_grammar_whole_for_others(t
     (first, greedy), (_, running), tokens = new_request(), new_request(), []
     while allowed := greedy.allowed(tokens):
         tokens.append(chance.choice(members(allowed & ~(1 << EOS))))
-    assert "could not be followed" in str(first.dead_end)
+    assert "could not be followed" in str(first.dead_end) and first.renewals
     monkeypatch.delattr(subprocess, "run")  # its trial is not repeated
     for constraint in running, new_request()[1]:
         assert constraint.allowed(tokenizer.encode("x" * 30))

@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,6 +14,8 @@ from stanchion.types.request import Request
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
 
+REPLAYED_TOKENS = 1024  # at once
+
 
 class FollowsGrammar:
     """A constraint for one choice. `ends` is the bit set of the tokens that finish a reply."""
@@ -20,17 +23,24 @@ class FollowsGrammar:
     def __init__(self, grammar: Grammar, ends: int, ends_late: bool) -> None:
         self._grammar, self._ends, self._ends_late = grammar, ends, ends_late
         self._matcher: LLMatcher | None = None
+        self._lexer = 0  # the grammar's renewals when the matcher was made
         self._trail = Trail()
+        self._free = array("i")  # lengths after which the grammar forced no text
         self.prepared = b""  # the matcher's bitmask, if that was made ahead
 
     def allowed(self, generated: Sequence[int]) -> int:
         matcher = self.move_to(generated)
         bitmask, self.prepared = self.prepared or matcher.compute_bitmask(), b""
-        text = int.from_bytes(bitmask, "little") & ~self._ends
+        if matcher.is_error() and self._grammar.renew(self._lexer, matcher.get_error()):
+            self._matcher = None
+            bitmask = (matcher := self.move_to(generated)).compute_bitmask()
         if matcher.is_error():
             # Not raised, since only a draft may have come this way.
             self._grammar.note_dead_end(matcher.get_error())
             return 0
+        if len(generated) not in self._free[-1:] and not matcher.compute_ff_bytes():
+            self._free.append(len(generated))
+        text = int.from_bytes(bitmask, "little") & ~self._ends
         may_end = matcher.is_accepting() and not (self._ends_late and text)
         return text | self._ends if may_end else text
 
@@ -41,12 +51,31 @@ class FollowsGrammar:
         if matcher is not None and kept == consumed == len(generated):
             return matcher
         self._matcher, self.prepared = None, b""  # if this raises, the next call starts over
-        # A dead end cannot be rolled back, nor can a few kinds of Lark rule.
-        if matcher is None or not matcher.rollback(consumed - kept):
-            matcher, kept = self._grammar.new_matcher(), 0
-        matcher.consume_tokens(self._trail.tokens[kept:].tolist())
+        if kept < consumed:
+            del self._free[bisect_right(self._free, kept) :]
+            kept = self._free[-1] if self._free else 0
+            matcher = _rolled_back(matcher, consumed - kept) if matcher and kept else None
+        if matcher is None:
+            matcher, kept, self._lexer = self._grammar.new_matcher(), 0, self._grammar.renewals
+        for start in range(kept, len(generated), REPLAYED_TOKENS):
+            if start > kept:
+                matcher.compute_bitmask()  # only this gives the lexer more fuel
+            matcher.consume_tokens(self._trail.tokens[start : start + REPLAYED_TOKENS].tolist())
         self._matcher = matcher
         return matcher
+
+
+def _rolled_back(matcher: "LLMatcher", count: int) -> "LLMatcher | None":
+    """To a place where no text is forced. A dead end cannot be, nor can a few kinds of Lark rule.
+
+    llguidance 1.9 keeps its last mask through a rollback, and gives it again wherever its lexer
+    looks the same: a key would get the mask of a rejected value. Only a mask at such a place
+    replaces it.
+    """
+    if not matcher.rollback(count):
+        return None
+    matcher.compute_bitmask()
+    return matcher
 
 
 class MaskThreads:
