@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from stanchion.text import template
@@ -197,6 +199,69 @@ def test_a_list_of_types_is_spelled_out_for_a_template_that_fails_on_one(tokeniz
     chat = Chat(ASK, [{"function": {"name": "f", "description": "d", "parameters": parameters}}])
     text = chat_format(source + looping("{{ m.content }}"), tokenizer).render(chat).text
     assert text == 'f{"anyOf": [{"type": "integer"}, {"type": "null"}]}[Q]'
+
+
+# It walks a schema, as gpt-oss's and Gemma 4's do.
+WALKING = (
+    "{% macro show(p) %}{{ p.type }}{{ '?' if p.nullable }}"
+    "{{ '=' + p.default if p.enum and p.default is defined }}"
+    "{% for key, value in (p.properties or {}).items() %}({{ key }} {{ show(value) }}){% endfor %}"
+    "{% endmacro %}{% for t in tools %}{{ t.function.name }} {{ show(t.function.parameters) }}"
+    "{% endfor %}"
+)
+
+
+def shown_schema(tokenizer, parameters, source=WALKING):
+    chat = Chat(ASK, [{"function": {"name": "f", "description": "d", "parameters": parameters}}])
+    return chat_format(source + looping("{{ m.content }}"), tokenizer).render(chat).text
+
+
+def test_a_template_that_walks_a_schema_is_shown_what_pydantic_refers_to(tokenizer):
+    def optional(name):
+        return {"anyOf": [{"$ref": f"#/$defs/{name}"}, {"type": "null"}], "default": None}
+
+    parameters = {"type": "object", "properties": {"to": {"$ref": "#/$defs/Place"}}}
+    place = {"type": "object", "properties": {"size": optional("Size"), "in": optional("Place")}}
+    parameters["$defs"] = {"Place": place, "Size": {"type": "integer", "enum": [1, 2]}}
+    wanted = "f object(to object(size integer?=null)(in ?))[Q]"
+    assert shown_schema(tokenizer, parameters) == wanted
+    printing = "{% for t in tools %}{{ t.function | tojson }}{% endfor %}"
+    assert json.dumps(parameters) in shown_schema(tokenizer, parameters, printing)
+
+
+def test_references_that_multiply_are_shown_only_so_far(tokenizer):
+    levels = {
+        str(n): {"properties": {key: {"$ref": f"#/$defs/{n + 1}"} for key in "ab"}}
+        for n in range(40)
+    }
+    assert 1000 < len(shown_schema(tokenizer, levels["0"] | {"$defs": levels})) < 100_000
+
+
+def test_text_beside_a_call_takes_no_turn_that_would_drop_the_reasoning(tokenizer):
+    answers = (
+        "messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls')"
+    )
+    body = f"{{{{ m.reasoning if not {answers} | list }}}}{{{{ m.content if not m.tool_calls }}}}"
+    (first, result), second = turn("", ONE), turn("B", TWO)
+    chat = Chat([*ASK, first | {"reasoning": "T"}, result, *second])
+    text = chat_format(looping(body + CALLS), tokenizer).render(chat).text
+    assert text == "[Q][T(tide 1)][Result1][(tide 2)][(You said: B)\n\nResult2]"
+
+
+@pytest.mark.parametrize(
+    "opens, wanted",
+    [
+        ("true", "Q.<model>A.<model>(tide 1).Result1.<model>"),
+        ("loop.previtem.role != m.role", "Q.<model>(tide 1).(You said: A)\n\nResult1.<model>"),
+    ],
+)
+def test_text_beside_a_call_takes_a_turn_only_if_another_opens(tokenizer, opens, wanted):
+    source = (
+        f"{{% for m in messages %}}{{{{ '<model>' if m.role == 'assistant' and {opens} }}}}"
+        f"{{{{ m.content if not m.tool_calls }}}}{CALLS}.{{% endfor %}}"
+        "{{ '<model>' if add_generation_prompt }}"
+    )
+    assert chat_format(source, tokenizer).render(Chat(ASK + turn("A", ONE))).text == wanted
 
 
 def test_enable_thinking_works_the_templates_own_switch(tokenizer):

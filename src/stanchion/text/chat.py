@@ -9,7 +9,7 @@ from typing import Any
 
 from stanchion.text import probes
 from stanchion.text.attachments import Attachment, Placeholder, locate
-from stanchion.text.dialect import Dialect, ToolSpec
+from stanchion.text.dialect import Dialect
 from stanchion.text.formats.choice import Evidence, choose
 from stanchion.text.formats.plan import Calls, ReplyPlan, Start
 from stanchion.text.formats.regions import Region
@@ -24,6 +24,7 @@ from stanchion.text.messages import (
 )
 from stanchion.text.template import ChatTemplate, TooLongError
 from stanchion.text.tokenizer import Tokenizer
+from stanchion.text.tool_schemas import ToolSpec
 from stanchion.types.errors import InvalidRequestError
 
 log = logging.getLogger(__name__)
@@ -97,7 +98,10 @@ class ChatFormat:
                 "continue_final_message",
             )
         dialect = self.dialects[name]
-        variables = _variables(chat, dialect)
+        try:
+            variables = _variables(chat, dialect)
+        except RecursionError:
+            raise InvalidRequestError("a tool's schema is nested too deeply", "tools") from None
         attached, image = list[Attachment](), placeholder.spelling if placeholder else ""
         messages = normalise(chat.messages, attached if placeholder else None)
         messages = self._with_unshown(messages, variables, name)
@@ -146,6 +150,8 @@ class ChatFormat:
             # Any model can be made to write a call, and the bare form takes the fewest tokens.
             format_ = replace(format_, calls=(self._written or LLAMA3_JSON,))
             format_ = format_ if self._written else replace(format_, drops_loose_text=False)
+        if calls and calls.has_grammar and calls.may_answer:
+            format_ = replace(format_, calls=(format_.calls[0].marked,))
         if prompt.plan.start not in ("reasoning", "before reasoning"):
             thinking_budget = None
         return replace(prompt.plan, format=format_, calls=calls, thinking_budget=thinking_budget)

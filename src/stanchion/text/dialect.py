@@ -1,7 +1,7 @@
 """The form in which a chat template wants a conversation, and how to bring one into it."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
@@ -11,10 +11,7 @@ from stanchion.text.formats.marks import Mark
 from stanchion.text.formats.regions import CallFormat
 from stanchion.text.formats.table import NINE_CHARACTERS
 from stanchion.text.messages import ChatMessage, gather_instructions, paragraphs
-
-ToolSpec = Mapping[str, Any]
-
-NO_PARAMETERS = {"type": "object", "properties": {}}
+from stanchion.text.tool_schemas import PlainSchemas, ToolSpec, whole_tool, with_single_types
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +31,7 @@ class Dialect:
     resumes_after_results: bool = False  # the turn that called goes on, and no new one opens
     needs_whole_tools: bool = False  # each with a description and parameters
     needs_single_types: bool = False  # and no list of them, for a parameter
+    needs_plain_schemas: bool = False  # it would not show what a parameter's $ref points to
     has_developer: bool = False
     reasoning_key: str = "reasoning_content"
     thinking_switch: str | None = None
@@ -105,8 +103,9 @@ class Dialect:
         return spelled
 
     def spell_tools(self, tools: Sequence[ToolSpec]) -> Sequence[ToolSpec]:
-        tools = list(map(_whole_tool, tools)) if self.needs_whole_tools else tools
-        return list(map(_with_single_types, tools)) if self.needs_single_types else tools
+        tools = list(map(whole_tool, tools)) if self.needs_whole_tools else tools
+        tools = list(map(PlainSchemas().tool, tools)) if self.needs_plain_schemas else tools
+        return list(map(with_single_types, tools)) if self.needs_single_types else tools
 
 
 def _arguments(call: ChatMessage) -> Any:
@@ -171,22 +170,3 @@ def _with_ids(messages: list[ChatMessage], form: Mark) -> Iterator[ChatMessage]:
             yield message | {"tool_call_id": renamed.get(str(message.get("tool_call_id")), unknown)}
         else:
             yield message | ({"tool_calls": calls} if calls else {})
-
-
-def _with_single_types(node: Any) -> Any:
-    if not isinstance(node, Mapping):
-        return node
-    copy = {key: _with_single_types(value) for key, value in node.items()}
-    if isinstance(copy.get("type"), list) and "anyOf" not in copy:
-        copy["anyOf"] = [{"type": kind} for kind in copy.pop("type")]
-    return copy
-
-
-def _whole_tool(tool: ToolSpec) -> ToolSpec:
-    if not isinstance(tool, Mapping) or not isinstance(function := tool.get("function"), Mapping):
-        return tool
-    parameters = function.get("parameters") or {}
-    if isinstance(parameters, Mapping):
-        parameters = {**parameters, **{k: parameters.get(k, v) for k, v in NO_PARAMETERS.items()}}
-    whole = {"description": function.get("description") or "", "parameters": parameters}
-    return {**tool, "function": {**function, **whole}}

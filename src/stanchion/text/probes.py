@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any
 
 from stanchion.text.dialect import Dialect
+from stanchion.text.formats.marks import TAG
 from stanchion.text.formats.regions import CallFormat
 from stanchion.text.formats.table import LLAMA3_JSON
 from stanchion.text.messages import ChatMessage, normalise
@@ -21,11 +22,15 @@ NAME, KEY, VALUE, SECOND = (f"zq{word}" for word in "ghij")
 PARAMETER = {"type": "string", "description": "A word"}
 PARAMETERS = {"type": "object", "properties": {KEY: PARAMETER}, "required": [KEY]}
 TOOL = {"name": NAME, "description": "Looks it up", "parameters": PARAMETERS}
-NULLABLE = PARAMETERS | {"properties": {KEY: PARAMETER | {"type": ["string", "null"]}}}
-NULLABLE_TOOL = {"type": "function", "function": TOOL | {"parameters": NULLABLE}}
+NESTED = {"type": "object", "properties": {SECOND: PARAMETER}}
 QUESTION = [{"role": "user", "content": ASKED}]
 FOLLOW_UP = [{"role": "assistant", "content": ANSWER}, {"role": "user", "content": "Thanks"}]
 THINKING_SWITCHES = ("enable_thinking", "thinking", "enable_reasoning", "think")
+
+
+def tools_with(parameter: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    parameters = PARAMETERS | {"properties": {KEY: parameter}, "$defs": {"nested": NESTED}}
+    return [{"type": "function", "function": TOOL | {"parameters": parameters}}]
 
 
 def tool_loop(*names: str, **caller: str) -> list[ChatMessage]:
@@ -108,13 +113,28 @@ class Prober:
     def _with_turns(self, dialect: Dialect) -> Dialect:
         options = [dialect, replace(dialect, one_call_a_turn=True)]
         dialect = self.first(options, tool_loop(NAME, SECOND), ASKED, SECOND) or dialect
-        options = [dialect, replace(dialect, text_beside_calls="own turn")]
+        options = [dialect, replace(dialect, reasoning_key="thinking")]
+        dialect = self.first(options, tool_loop(NAME, reasoning=THOUGHT), THOUGHT) or dialect
+        apart = replace(dialect, text_beside_calls="own turn")
+        options = [dialect, apart] if self._takes_a_turn_between(apart) else [dialect]
         question, *step = tool_loop(SECOND, content=SAID)
         talk = [question, *step, *step, *FOLLOW_UP]
         found = self.first(options, talk, *(SAID, SECOND, RESULT) * 2, ANSWER)
-        dialect = found or replace(dialect, text_beside_calls="result")
-        options = [dialect, replace(dialect, reasoning_key="thinking")]
-        return self.first(options, tool_loop(NAME, reasoning=THOUGHT), THOUGHT) or dialect
+        return found or replace(dialect, text_beside_calls="result")
+
+    def _takes_a_turn_between(self, dialect: Dialect) -> bool:
+        """gpt-oss's takes one for the answer, and drops the loop's reasoning. Gemma 4's ends it,
+        and opens no other for the call.
+        """
+        loop = tool_loop(NAME, reasoning=THOUGHT)
+        silent, talking = (
+            self.render(dialect, loop + tool_loop(SECOND, content=said)[1:]) for said in ("", SAID)
+        )
+        asked = self.render(dialect, QUESTION, add_generation_prompt=False)
+        opening = TAG.search(self.render(dialect, QUESTION).removeprefix(asked))
+        between = talking.partition(SAID)[2].partition(SECOND)[0]
+        is_opened = opening is None or opening[0] in between
+        return is_opened and (THOUGHT in talking or THOUGHT not in silent)
 
     def _shows_images(self) -> bool:
         def shown(*parts: Mapping[str, str]) -> str:
@@ -138,6 +158,10 @@ class Prober:
             self.render(dialect, tool_loop(NAME), add_generation_prompt=on) for on in (True, False)
         )
         has_opening = shown() != shown(add_generation_prompt=False)
+        nullable = tools_with(PARAMETER | {"type": ["string", "null"]})
+        referred, inline = (
+            shown(tools=tools_with(p)) for p in ({"$ref": "#/$defs/nested"}, NESTED)
+        )
         return replace(
             dialect,
             shows_tools=NAME in shown(),
@@ -146,7 +170,8 @@ class Prober:
             needs_whole_tools=not shown(
                 tools=[{"type": "function", "function": f} for f in bare_tools]
             ),
-            needs_single_types=bool(shown()) and not shown(tools=[NULLABLE_TOOL]),
+            needs_single_types=bool(shown()) and not shown(tools=nullable),
+            needs_plain_schemas=SECOND in inline and SECOND not in referred,
             thinking_switch=next(switches, None),
         )
 

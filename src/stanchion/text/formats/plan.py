@@ -22,6 +22,7 @@ class Calls:
     is_required: bool = False
     is_parallel: bool = True
     is_enforced: bool = False  # optional calls follow a grammar, and strict ones their schema
+    may_answer: bool = False  # in a response format, and not call
 
     @property
     def has_grammar(self) -> bool:

@@ -1,7 +1,7 @@
 """A reply's format: the regions that it may hold, each with its opener and closer."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -73,6 +73,14 @@ class CallFormat:
     @property
     def first_mark(self) -> Mark:
         return self.section.opener if self.section else self.opener
+
+    @property
+    def marked(self) -> "CallFormat":
+        """Without a start that is no text at all, which an answer in JSON has too."""
+        if self.section is None or "" not in self.section.opener.spellings:
+            return self
+        opener = Mark(*filter(None, self.section.opener.spellings))
+        return replace(self, section=Region(opener, self.section.closer))
 
     @property
     def marks(self) -> list[Mark]:

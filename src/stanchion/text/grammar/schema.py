@@ -66,7 +66,7 @@ def enforceable(schema: Schema, effort: Effort) -> Schema:
 
 def _rewrite(root: Schema, effort: Effort, node: Schema) -> Schema:
     """Not a closure: one that calls itself is a cycle, which would keep the schema in memory."""
-    rewritten = _with_children(node, partial(_rewrite, root, effort))
+    rewritten = with_children(node, partial(_rewrite, root, effort))
     if rewritten.get("uniqueItems") is False:
         del rewritten["uniqueItems"]
     _rewrite_string(rewritten)
@@ -233,7 +233,7 @@ def _repoint(
     root: Schema, numbers: dict[str, str], definitions: dict[str, object], node: Schema
 ) -> Schema:
     repoint = partial(_repoint, root, numbers, definitions)
-    copy = _with_children(node, repoint)
+    copy = with_children(node, repoint)
     if (target := resolve(reference := node.get("$ref", ""), root)) is not None:
         if reference not in numbers:
             name = numbers[reference] = str(len(numbers))
@@ -242,7 +242,7 @@ def _repoint(
     return copy
 
 
-def _with_children(node: Schema, change: Callable[[Schema], Schema]) -> dict[str, Any]:
+def with_children(node: Schema, change: Callable[[Schema], Schema]) -> dict[str, Any]:
     def changed(child: object) -> object:
         return change(child) if isinstance(child, Mapping) else child
 
