@@ -175,6 +175,12 @@ def test_llama_3_calls_in_bare_json(tiny, tmp_path):
         llama.dictate(ARGUMENTS)
         for fields in {}, {"response_format": {"type": "json_object"}}:
             assert chat(llama, tools=TOOLS, **fields) == (None, ARGUMENTS, [], "stop")
+        shaped = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+        for answer in bare, '{"name": "weather", "reason": "it is the only one"}':
+            llama.dictate(answer)
+            assert chat(llama, **shaped) == (None, answer, [], "stop")
+        llama.dictate(f"<|python_tag|>{bare}")
+        assert chat(llama, **shaped)[1:3] == (None, [call])
 
 
 @pytest.mark.parametrize(
@@ -197,6 +203,13 @@ def test_llama_3_calls_in_bare_json(tiny, tmp_path):
 def test_what_cannot_be_honoured_is_refused_by_name(server, fields, name):
     error = server.post("/v1/chat/completions", messages=QUESTION, **fields).json()["error"]
     assert (error["code"], error["param"]) == (400, name)
+
+
+def test_a_stop_string_waits_for_the_end_of_a_strict_call(qwen):
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    qwen.dictate(f"{CALL} In Oslo it rains.")
+    reply = chat(qwen, tools=strict, stop=["Oslo"], **NO_THINKING)
+    assert reply[1:] == (" In ", [("weather", ARGUMENTS)], "tool_calls")
 
 
 def test_a_stop_string_does_not_cut_a_required_call(server):

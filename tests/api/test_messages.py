@@ -114,6 +114,10 @@ def test_neighbouring_turns_of_one_role_are_one_turn(qwen):
         (result("a", "No such file", is_error=True), "Error:\nNo such file"),
         (result("a", [text("Fine")], is_error=False), "Fine"),
         (result("a", [{"type": "tool_reference", "tool_name": "g"}]), "The tool g is available."),
+        (
+            result("a", [{"type": "search_result", "title": "T", "content": [text("A"), "B"]}]),
+            "T\nA\nB",
+        ),
         (result("a", [{"type": "image"}]), "[image left out: this model reads only text]"),
     ],
 )

@@ -184,6 +184,7 @@ def any_call(parser, **fields):
 @pytest.mark.parametrize("parser", TOOL_PARSERS)
 def test_a_tool_that_is_not_strict_may_be_given_any_key(parser):
     plan, arguments = any_call(parser, is_enforced=True), {"$top": 1, "-i": 2, "2d": 3, "città": 4}
+    arguments["First Name"] = {"of a city": 5}
     written = plan.format.calls[0].write([("f", arguments)])
     assert check.accepts(check.matcher(plan), written)
     assert check.calls_in(check.read(plan, written)) == [("f", arguments)]

@@ -10,7 +10,7 @@ from stanchion import StructuredOutputsParams
 from stanchion.core.constraints import BadWords
 from stanchion.text.formats.budget import ThinkingBudget
 from stanchion.text.formats.plan import PLAIN
-from stanchion.text.formats.table import THINK
+from stanchion.text.formats.table import GEMMA4_THOUGHT, THINK
 from stanchion.text.grammar import trial
 from stanchion.text.grammar.compiler import Grammar, GrammarCompiler
 from stanchion.text.grammar.masks import FollowsGrammar, MaskThreads
@@ -203,6 +203,13 @@ def test_a_thinking_budget_binds_only_reasoning_that_is_open(tokenizer, text, fo
     assert budget.allowed(tokenizer.encode("<think>a</think>")) == ANY_TOKEN  # a rejected draft
     wanted = 1 << tokenizer.token_id("<") if forces else ANY_TOKEN
     assert budget.allowed(tokenizer.encode(text)) == wanted
+
+
+def test_a_thinking_budget_lets_the_opener_end_as_a_grammar_has_it(tokenizer):
+    budget = ThinkingBudget(tokenizer, GEMMA4_THOUGHT.region, False, 0)
+    assert budget.allowed(tokenizer.encode("<|channel>thought")) == ANY_TOKEN
+    for text in "<|channel>thought\n", "<|channel>thoughts":
+        assert budget.allowed(tokenizer.encode(text)) == 1 << tokenizer.token_id("<")
 
 
 WORDS = st.lists(st.integers(0, 2), min_size=1, max_size=4)

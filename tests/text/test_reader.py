@@ -62,6 +62,13 @@ ANALYSIS = "<|channel|>analysis<|message|>a<|end|><|start|>assistant"
         (PYTHON, "[f(), f( )]", [*EMPTY, *EMPTY]),
         (GEMMA, "<|channel>thought\na<channel|>b", [("reasoning", "a"), ("content", "b")]),
         (
+            GEMMA,
+            "<|tool_call>call:f{a b:{First Name:1,c:true }}<tool_call|>",
+            [("call", "f"), ("arguments", '{"a b": {"First Name": 1, "c": true}}')],
+        ),
+        (HARMONY, "<|channel|>", []),
+        (HARMONY, f"{ANALYSIS}<|channel|>fi", [("reasoning", "a")]),
+        (
             HARMONY,
             f"{ANALYSIS}<|channel|>final<|message|>b",
             [("reasoning", "a"), ("content", "b")],

@@ -63,6 +63,7 @@ def _calls(body: ChatBody) -> Calls | None:
         is_required=mode == "required",
         is_parallel=body.parallel_tool_calls and not names_a_tool(body.tool_choice),
         is_enforced=not is_text_bound and (is_narrowed or shape is not None),
+        may_answer=mode == "auto" and shape is not None,
     )
     for schema, is_strict in tools.values():
         if schema["type"] != "object" and (calls.is_required or (is_strict and calls.is_enforced)):

@@ -42,7 +42,8 @@ class Generation:
                 delta.stop_reason = drawn.token
             if not params.detokenize or (is_stop_token and not params.include_stop_str_in_output):
                 continue
-            text, stop = self._text.push(drawn.token, self.generated > params.min_tokens)
+            may_stop = self.generated > params.min_tokens and not self._reader.is_in_live_call
+            text, stop = self._text.push(drawn.token, may_stop)
             self._write(delta, text)
             if stop is not None:
                 delta.finish_reason, delta.stop_reason = "stop", stop

@@ -93,7 +93,7 @@ def _turn(role: object, blocks: list[Json]) -> Iterator[Json]:
     for block in blocks:
         kind = block.get("type")
         if kind == "tool_result":
-            content = list(map(_as_text, parts("messages", block.get("content"))))
+            content = [p for own in parts("messages", block.get("content")) for p in _parts(own)]
             failure = [text_part("Error:")] if block.get("is_error") else []
             yield tool_result(block.get("tool_use_id"), failure + content)
         elif kind == "tool_use":
@@ -102,9 +102,16 @@ def _turn(role: object, blocks: list[Json]) -> Iterator[Json]:
             thought = block.get("thinking") or unseal(block.get("signature"))
             turn.thoughts.append(checks.text("messages", thought))
         elif kind != "redacted_thinking":
-            turn.content.append(_as_text(block))
+            turn.content += _parts(block)
     if not blocks or any(block.get("type") != "tool_result" for block in blocks):
         yield turn.message()
+
+
+def _parts(block: Json) -> list[Json]:
+    if block.get("type") != "search_result":
+        return [_as_text(block)]
+    heading = [text_part(block[key]) for key in ("title", "source") if block.get(key)]
+    return heading + parts("messages", block.get("content"))
 
 
 def _as_text(block: Json) -> Json:

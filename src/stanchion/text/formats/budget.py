@@ -20,7 +20,7 @@ class ThinkingBudget:
 
     def __init__(self, tokenizer: Tokenizer, region: Region, is_open: bool, budget: int) -> None:
         self._tokenizer, self._budget = tokenizer, budget
-        self._opener = None if is_open else region.opener.regex
+        self._opener = None if is_open else region.opener
         self._closer = region.closer.write().encode()
         self._closing = _encode(tokenizer, region.closer.write())
         self._trail = Trail()
@@ -52,4 +52,7 @@ class ThinkingBudget:
         if self._opener is None:
             return True
         start = self._tokenizer.spell(self._trail.tokens[:OPENING_TOKENS])
-        return self._opener.match(start.decode(errors="replace").lstrip()) is not None
+        text, whole = start.decode(errors="replace").lstrip(), self._opener.spellings
+        # A reader needs no newline after the opener, but a grammar does.
+        is_partial = any(full != text and full.startswith(text) for full in whole)
+        return not is_partial and self._opener.regex.match(text) is not None

@@ -91,9 +91,7 @@ def _reply(lark: Lark, plan: ReplyPlan, calls: Calls | None, has_answer: bool) -
     format_ = plan.format.calls[0]
     first = format_.first_mark
     if format_.is_bare:
-        # The lexer is greedy, so only a mark can tell a call from an answer in JSON.
-        marked = [spelling for spelling in first.spellings if spelling]
-        start = either(map(literal, marked if has_answer else first.spellings))
+        start = either(map(literal, first.spellings))
         called = f"{start if format_.section else ''} {_calls(lark, format_, calls, '')}"
     else:
         lead = lark.terminal(f"{NEWLINES} {literal(first.lead)}")

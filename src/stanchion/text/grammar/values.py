@@ -6,7 +6,8 @@ from stanchion.text.grammar.lark import ANY_TEXT, Lark, either, literal, without
 from stanchion.text.grammar.schema import COMBINERS, KEYWORDS, Schema, cases, string_patterns
 
 # Any that every syntax can read without quotes.
-OTHER_KEY = r"""/[^\s\x00-\x1f=:,(){}\[\]'"<>\\]{1,64}/"""
+KEY_CHARACTER = r"""[^\s\x00-\x1f=:,(){}\[\]'"<>\\]"""
+OTHER_KEY = f"/{KEY_CHARACTER}( ?{KEY_CHARACTER}){{0,63}}/"
 UNDERSTOOD = {
     *KEYWORDS["string"],
     *("items", "minItems", "maxItems", "properties", "required", "additionalProperties"),

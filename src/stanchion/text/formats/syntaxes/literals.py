@@ -16,7 +16,8 @@ from stanchion.text.grammar.lark import Lark, either, literal
 from stanchion.text.grammar.schema import Schema, cases, standalone, string_patterns
 
 WORD = r"""[^\s=:,(){}\[\]'"<]{1,1024}"""
-TOKEN = Mark(pattern=rf"(?P<key>{WORD}){SPACE}[=:]|(?P<word>{WORD})|(?P<sign>[\[\]{{}},:=])")
+KEY = rf"{WORD}(?: {WORD}){{0,63}}"  # templates quote none, even one with spaces
+TOKEN = Mark(pattern=rf"(?P<key>{KEY}){SPACE}[=:]|(?P<word>{WORD})|(?P<sign>[\[\]{{}},:=])")
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 ESCAPE = r"\\(?:U000[0-9a-fA-F]{5}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
 QUOTED_ENDS = {quote: Mark(pattern=f"{quote}|{ESCAPE}") for quote in "'\""}
@@ -112,7 +113,7 @@ class Literals:
         """The ways to write a key, with the sign that follows it."""
         if is_nested and not self.raw_quotes:
             return [f"{spelling}: " for spelling in _quoted(key)]
-        return [(key if regex.fullmatch(WORD, key) else to_json(key)) + self.assign]
+        return [(key if regex.fullmatch(KEY, key) else to_json(key)) + self.assign]
 
     def rule(self, lark: Lark, name: str, schema: Schema) -> str:
         member = self._member_rule(lark, schema, is_nested=False)
