@@ -167,3 +167,12 @@ def test_quantising_a_draft_makes_its_guesses_cheaper_but_not_its_catching_up(ti
     plan = LaunchPlan(EngineConfig(model=str(tiny), speculative_config=config))
     device = replace(Offline(tiny, threads=1).device, weight_bytes=500, draft_bytes=100)
     assert astuple(plan.draft.costs(device)) == pytest.approx((0.25, 1, 0.85))
+
+
+@pytest.mark.parametrize("split, share", [("tensor", 0.5), ("pipeline", 0.25)])
+def test_only_ranks_that_work_side_by_side_make_a_guess_dearer(tiny, split, share):
+    config = {"quantization": "int4", "num_speculative_tokens": 3}
+    sizes = {f"{split}_parallel_size": 2}
+    plan = LaunchPlan(EngineConfig(model=str(tiny), speculative_config=config, **sizes))
+    device = replace(Offline(tiny, threads=1).device, weight_bytes=500, draft_bytes=100)
+    assert plan.draft.costs(device).share == pytest.approx(share)

@@ -28,6 +28,23 @@ def test_vllms_names_for_mtp_need_no_model_and_no_count():
     assert Speculation.from_config({"method": "qwen3_next_mtp", "enforce_eager": True}) == wanted
 
 
+def test_naming_the_target_as_the_model_means_its_mtp_head_if_it_has_one(head, tiny):
+    target = head("deepseek-v3")[1]
+    for folder, more, method in (
+        (target, {}, "mtp"),
+        (target, {"quantization": "int4"}, "draft_model"),
+        (tiny, {}, "draft_model"),
+    ):
+        assert plan_of(folder, {"model": str(folder)} | more).draft.choice.method == method
+
+
+def test_a_draft_whose_learned_positions_end_before_the_context_is_refused(tiny, tmp_path):
+    config = {"model": str(make_checkpoint(tmp_path, "gpt2", max_position_embeddings=32))}
+    plan_of(tiny, config, max_model_len=32)
+    with pytest.raises(StartupError, match=f"draft {tmp_path} .* 32"):
+        plan_of(tiny, config)
+
+
 def test_a_quantization_alone_makes_the_target_draft_for_itself():
     config = {"quantization": "int4", "num_speculative_tokens": 3}
     assert Speculation.from_config(config).draft == DraftChoice("draft_model", quantization="int4")
@@ -46,6 +63,10 @@ def test_a_draft_too_heavy_ever_to_guess_is_named_at_the_start(tiny, tmp_path):
         ({"method": "eagle3"}, "eagle3 needs a model"),
         ({"method": "dflash", "model": "x"}, "ngram, draft_model, mtp or eagle3"),
         ({"method": "ngram", "model": "x"}, "ngram cannot use the model x"),
+        (
+            {"method": "ngram", "num_speculative_tokens": None, "tokens": 3},
+            "unsupported key tokens",
+        ),
         ({"model": 3}, "model must be a string"),
         ({"method": "mtp", "prompt_lookup_max": 2}, "unsupported key prompt_lookup_max"),
         ({"method": "mtp"}, "only DeepSeek-V3, GLM and Qwen3.5"),

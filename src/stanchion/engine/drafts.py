@@ -9,13 +9,14 @@ from stanchion.checkpoint.formats.methods import Method
 from stanchion.checkpoint.quantise import bits_at_load
 from stanchion.core.config import DraftCosts
 from stanchion.models.eagle import is_eagle3
+from stanchion.models.mtp import has_mtp
 from stanchion.ops import Model, costs
 from stanchion.parallel.drafts import can_lag
 from stanchion.text.tokenizer import Tokenizer
 from stanchion.text.vocabularies import READERS
 from stanchion.types.config import EngineConfig
 from stanchion.types.errors import StartupError
-from stanchion.types.speculation import DraftChoice
+from stanchion.types.speculation import DraftChoice, DraftMethod
 from stanchion.types.worker import Device, Draft, Identity
 
 COPY_CHANCE = 0.85  # that a quantised copy of the target guesses right, like SmolLM2-360M at int4
@@ -40,11 +41,8 @@ class DraftPlan:
             if other:
                 other.check_kind()
                 self.repository = other
-                self.values = read_config(other.folder, config.max_model_len)
-            if choice.method is None:
-                choice = replace(
-                    choice, method="eagle3" if is_eagle3(self.values) else "draft_model"
-                )
+                self.values = read_config(other.folder, config.max_model_len or target.max_length)
+            choice = replace(choice, method=choice.method or self._likely_method(choice))
             if choice.tensor_size not in (1, config.tensor_parallel_size):
                 raise StartupError("draft_tensor_parallel_size must be 1, or the target's")
             self.method = Method.of(self.values)
@@ -52,6 +50,11 @@ class DraftPlan:
                 choice = replace(choice, quantization=config.quantization)
             self.bits_at_load = bits_at_load(choice.quantization, self.method.name)
             self.choice, self.model = choice, build_draft(choice, self.values, target)
+
+    def _likely_method(self, choice: DraftChoice) -> DraftMethod:
+        if self._is_own and choice.quantization is None and has_mtp(self.values):
+            return "mtp"  # as in vLLM, whose recipes name the target as the model
+        return "eagle3" if is_eagle3(self.values) else "draft_model"
 
     @property
     def summary(self) -> str:
@@ -79,7 +82,7 @@ class DraftPlan:
         theirs = _bytes_read(target, device.weight_bytes - device.draft_bytes + device.shared_bytes)
         reading = _bytes_read(draft, device.draft_bytes) / theirs
         arithmetic = costs.flops(draft.trace.calls, 0) / costs.flops(target.trace.calls, 0)
-        slowness = self._config.grid.ranks / ranks
+        slowness = self._config.tensor_parallel_size / ranks  # a stream meets the stages in turn
         priced = DraftCosts(slowness * reading, slowness * arithmetic * can_lag(draft, ranks))
         is_copy = self._is_own and self.choice.method == "draft_model"
         return replace(priced, first_chance=COPY_CHANCE) if is_copy else priced

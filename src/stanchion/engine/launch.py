@@ -114,8 +114,9 @@ async def _launch(
         steps = replace(steps, draft_costs=plan.draft.costs(device))
         if not draft_can_pay(steps):
             log.warning(
-                "The draft takes memory but will never guess: its pass costs about %.0f%% of the "
-                "target's, too much to repay with an assumed %.0f%% of guesses right",
+                "The draft will never guess: its pass costs about %.0f%% of the target's, too "
+                "much to repay with an assumed %.0f%% of guesses right. Leave it out, since it "
+                "takes memory, and may have to compute every row",
                 100 * steps.draft_costs.share,
                 100 * steps.draft_costs.first_chance,
             )

@@ -1,6 +1,7 @@
 """Multi-token prediction (MTP): the draft head in DeepSeek's, GLM's and Qwen3.5's checkpoints."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from stanchion.models.decoder import Decoder
 from stanchion.models.deepseek import DeepseekV3
@@ -32,6 +33,10 @@ class Modules(NamedTuple):
 QWEN = Modules(
     "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm"
 )
+
+
+def has_mtp(values: Mapping[str, Any]) -> bool:
+    return bool(values.get("num_nextn_predict_layers") or values.get("mtp_num_hidden_layers"))
 
 
 class Mtp(DraftHead):

@@ -48,10 +48,10 @@ class Speculation:
         is_ngram = (method or model) in NGRAM and model in (None, *NGRAM)
         draft = None if is_ngram else _draft_choice(method, model, given)
         count = given.pop("num_speculative_tokens", 1 if draft and draft.method == "mtp" else None)
-        tokens = checks.integer("num_speculative_tokens", count, 1, MOST_TOKENS)
         shortest, longest = _lookup_range(given) if is_ngram else (0, 0)
         if given:
             raise InvalidRequestError(f"speculative_config has the unsupported key {min(given)}")
+        tokens = checks.integer("num_speculative_tokens", count, 1, MOST_TOKENS)
         return cls(tokens, shortest, longest, draft)
 
 
