@@ -1,6 +1,7 @@
 """`stanchion bench serve` and `stanchion chat`."""
 
 import json
+import os
 import socket
 import statistics
 import subprocess
@@ -104,3 +105,22 @@ def test_a_server_that_is_not_there_is_one_clear_line(command):
         result = run(f"{command} http://127.0.0.1:{unheard.getsockname()[1]}")
     assert result.returncode == 1 and result.stderr.count("\n") == 1
     assert "cannot talk to http://127.0.0.1" in result.stderr
+
+
+def test_a_scripted_chat_fails_if_a_question_did(server):
+    result = run(f"chat --url {server.url} --model nope", "Hi\n")
+    assert result.returncode == 1 and "HTTP 404" in result.stderr
+
+
+def test_a_chat_ends_quietly_when_its_reader_has_left(server):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*STANCHION, "chat", "--url", server.url, "-q", "Hi", "--max-tokens", "5"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, timeout=120)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_benchmark_names_the_flags_of_vllms_that_it_lacks():
+    result = run("bench serve --port 0 --burstiness 2 --random-range-ratio 0.5 --num-warmups 5")
+    assert result.stderr.count("is a flag of vLLM's that Stanchion lacks") == 3

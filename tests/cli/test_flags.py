@@ -168,3 +168,50 @@ def test_the_docs_name_every_flag_and_variable():
 
 def test_an_optimisation_level_may_touch_its_flag():
     assert read("m -O3").values == read("m -O 3").values
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def read_file(text, line=""):
+        (tmp_path / "serve.yaml").write_text(text)
+        return read(f"m --config {tmp_path}/serve.yaml {line}")
+
+    return read_file
+
+
+def test_later_files_win_and_a_file_wins_over_those_that_it_names(tmp_path):
+    (tmp_path / "base.yaml").write_text("api-key: k\nport: 1\nseed: 1\nconfig: first.yaml")
+    (tmp_path / "first.yaml").write_text("port: 2\nconfig: base.yaml\nthreads: 2")
+    (tmp_path / "second.yaml").write_text("threads: 3")
+    settings = read(f"m --config {tmp_path}/first.yaml --config {tmp_path}/second.yaml")
+    assert settings.server == ServerConfig(api_key=("k",), port=2)
+    assert settings.engine == EngineConfig(model="m", seed=1, threads=3)
+
+
+def test_a_dotted_flag_changes_one_key_and_whole_json_replaces_all(from_file):
+    flag, text = "--override-generation-config", "override-generation-config: {temperature: 0.1}"
+    dotted, whole = (from_file(text, flag + end).server for end in (".top_p 0.5", '={"top_k":2}'))
+    assert dotted.override_generation_config == {"temperature": 0.1, "top_p": 0.5}
+    assert whole.override_generation_config == {"top_k": 2}
+
+
+def test_yaml_may_be_written_as_yaml_is(from_file, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    settings = from_file(
+        "lora-modules: [{name: 1, path: p}, b=q]\nallowed-methods: []\nserved-model-name: []\n"
+        "override-generation-config: {min_p: 1e-2}\ndefault-chat-template-kwargs: {at: 12e45}\n"
+        "chat-template: ~/x.jinja\nssl-certfile: ~/x.pem"
+    )
+    assert settings.engine.named_adapters == {"1": "p", "b": "q"}
+    assert settings.engine.chat_template == "/home/me/x.jinja"
+    assert settings.server == ServerConfig(
+        allowed_methods=(),
+        override_generation_config={"min_p": 0.01},
+        default_chat_template_kwargs={"at": "12e45"},
+        ssl_certfile="/home/me/x.pem",
+    )
+
+
+def test_a_null_under_an_unknown_key_gets_a_warning(from_file, caplog):
+    assert from_file("api-kye: #secret").server == ServerConfig()
+    assert "did you mean --api-key" in caplog.text

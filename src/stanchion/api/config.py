@@ -47,6 +47,8 @@ class ServerConfig:
     def __post_init__(self) -> None:
         if "" in self.api_key:
             raise StartupError("--api-key is empty")
+        if any("\n" in key for key in self.api_key):
+            raise StartupError("an API key holds a line break, which no client can send")
         if self.ssl_cert_reqs not in (0, 1, 2):
             raise StartupError("--ssl-cert-reqs must be 0 (none), 1 (optional) or 2 (required)")
         if unknown := self.override_generation_config.keys() - GENERATION_KEYS.keys():

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from stanchion.checkpoint import hub
 from stanchion.cli.bench_report import Timing, summarise, table
 from stanchion.cli.client import ApiClient, Json, ServerError
+from stanchion.cli.foreign import FOREIGN_TO_BENCH
 from stanchion.cli.parsing import Flag, Parser
 from stanchion.cli.values import count, integer, number, one_of, size, switch
 from stanchion.text.tokenizer import Tokenizer
@@ -86,7 +87,9 @@ class Plan:
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser("bench serve [flags]", FLAGS, [WITHOUT_EFFECT], positional="kind")
+    parser = Parser(
+        "bench serve [flags]", FLAGS, [WITHOUT_EFFECT], positional="kind", foreign=FOREIGN_TO_BENCH
+    )
     values = parser.parse(arguments)
     values.pop(WITHOUT_EFFECT.key, None)
     if values.pop("kind", None) != "serve":

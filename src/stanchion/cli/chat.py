@@ -38,14 +38,16 @@ def main(arguments: Sequence[str]) -> int:
         ask(values["quick"])
         return 0
     print(f"Chatting with {body['model']}. Ctrl-C stops a reply; Ctrl-D leaves.", file=sys.stderr)
+    has_failed = False
     for text in _questions():
         try:
             ask(text)
         except ServerError as error:
             print(f"error: {error}", file=sys.stderr)
+            has_failed = True
         except KeyboardInterrupt:
             print()
-    return 0
+    return 1 if has_failed and not sys.stdin.isatty() else 0
 
 
 def _questions() -> Iterator[str]:

@@ -25,7 +25,10 @@ class ApiClient:
         self.url = url.rstrip("/").removesuffix("/v1")
         self._tls = ssl.create_default_context()  # slow to make
         self._headers = {"Content-Type": "application/json"}
-        if key := api_key or os.environ.get("OPENAI_API_KEY") or os.environ.get("VLLM_API_KEY"):
+        key = api_key or os.environ.get("OPENAI_API_KEY") or os.environ.get("VLLM_API_KEY", "")
+        if key := key.strip():
+            if not (key.isascii() and key.isprintable()):  # httpx's own refusal would quote it
+                raise CommandError("the API key holds a character that is not printable ASCII")
             self._headers["Authorization"] = f"Bearer {key}"
 
     def first_model(self) -> Json:

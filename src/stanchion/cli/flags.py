@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from os.path import expanduser
 from typing import Any
 
 from stanchion.cli.parsing import CONFIG, Flag
@@ -26,7 +27,7 @@ ENGINE_FLAGS = {
         Flag("revision", str, "the Hub branch, tag or commit"),
         Flag("tokenizer", str, "take the tokenizer from this model instead"),
         Flag("tokenizer-revision", str, "the tokenizer's branch, tag or commit"),
-        Flag("download-dir", str, "the Hub cache folder"),
+        Flag("download-dir", expanduser, "the Hub cache folder"),
         Flag("quantization", str, "int8 or int4 at load, or the checkpoint's own method", ("-q",)),
         Flag("max-model-len", length, "prompt plus reply, in tokens (default: the model's)"),
         CONFIG,
@@ -35,7 +36,7 @@ ENGINE_FLAGS = {
         Flag("language-model-only", switch, "load no vision tower, and refuse images"),
         Flag("limit-mm-per-prompt", media_limits, '{"image":4} (default: 999)'),
         Flag("mm-processor-kwargs", json_object, '{"max_pixels":1048576}'),
-        Flag("allowed-local-media-path", str, "the folder from which file: URLs may be read"),
+        Flag("allowed-local-media-path", expanduser, "the folder that file: URLs may be read from"),
         Flag("allowed-media-domains", str, "hosts from which images may be fetched", many=True),
     ],
     "pooling": [
@@ -47,12 +48,12 @@ ENGINE_FLAGS = {
     ],
     "requests": [
         Flag("served-model-name", str, "names that clients use for the model", many=True),
-        Flag("chat-template", str, "a Jinja template, or its file"),
+        Flag("chat-template", expanduser, "a Jinja template, or its file"),
         Flag("default-chat-template-kwargs", json_object, "the template's variables, as JSON"),
         Flag("tool-call-parser", one_of(*TOOL_PARSERS, "hf"),
              "as vLLM names it, such as hermes (default: picked from the model's files)"),
         Flag("reasoning-parser", one_of(*REASONING_PARSERS, "hf"), "such as qwen3 or deepseek_r1"),
-        Flag("generation-config", str, "auto, vllm for neutral defaults, or a folder"),
+        Flag("generation-config", expanduser, "auto, vllm for neutral defaults, or a folder"),
         Flag("override-generation-config", json_object, "sampling defaults, as JSON"),
         Flag("max-logprobs", integer, "most top logprobs a request may ask for (default: 20)"),
         Flag("request-memory-bytes", size, "for all bodies, prompts and replies (default: 1G)"),
@@ -102,25 +103,32 @@ ENGINE_FLAGS = {
     ],
 }
 
+# vLLM's `run-batch` and `LLM` take these too.
+LOGGING = [
+    Flag("enable-log-requests", switch, "log each request's id and size, never its text"),
+    Flag("disable-log-stats", switch, "leave out the periodic line of statistics"),
+]
+# A secret that was made with `echo` ends in a newline, which no client can send.
+API_KEY = Flag("api-key", str.strip, "keys that clients must send (or set VLLM_API_KEY)", many=True)
+
 SERVER_FLAGS = [
     Flag("host", str, "address to listen on (default: 127.0.0.1)"),
     Flag("port", integer, "(default: 8000)"),
-    Flag("uds", str, "listen on this Unix socket instead"),
+    Flag("uds", expanduser, "listen on this Unix socket instead"),
     Flag("root-path", url_path, "the prefix that a proxy serves it under"),
-    Flag("ssl-certfile", str, "serve HTTPS with this PEM certificate"),
-    Flag("ssl-keyfile", str, "its key, unless the same file holds it"),
-    Flag("ssl-ca-certs", str, "the authorities that sign clients' certificates"),
+    Flag("ssl-certfile", expanduser, "serve HTTPS with this PEM certificate"),
+    Flag("ssl-keyfile", expanduser, "its key, unless the same file holds it"),
+    Flag("ssl-ca-certs", expanduser, "the authorities that sign clients' certificates"),
     Flag("ssl-cert-reqs", integer, "a client's certificate: 0 none, 1 optional or 2 required"),
     Flag("ssl-ciphers", str, "an OpenSSL cipher list, for TLS 1.2"),
     Flag("allowed-origins", strings, "sites whose pages may call, as a JSON list (default: none)"),
     Flag("allowed-methods", strings, "that those pages may use (default: all)"),
     Flag("allowed-headers", strings, "that those pages may send (default: all)"),
     Flag("allow-credentials", switch, "let those pages send cookies"),
-    Flag("api-key", str, "keys that clients must send (or set VLLM_API_KEY)", many=True),
+    API_KEY,
     Flag("max-num-queued-reqs", size, "past this, requests get a 503 (default: 2048)"),
     Flag("shutdown-timeout", number, "seconds to finish requests after SIGTERM (default: 25)"),
-    Flag("enable-log-requests", switch, "log each request's id and size, never its text"),
-    Flag("disable-log-stats", switch, "leave out the periodic line of statistics"),
+    *LOGGING,
     Flag("disable-uvicorn-access-log", switch, "leave out the line for each HTTP request"),
     Flag("disable-access-log-for-endpoints", str, "paths, with commas (default: the probes)"),
     Flag("uvicorn-log-level", one_of("trace", "debug", "info", "warning", "error", "critical"),

@@ -63,4 +63,18 @@ _SPELLINGS = """
 --worker-extension-cls --worker-use-ray -ac -dc -dcp -dpm -n -pcp -r
 """
 
+_BATCH_SPELLINGS = "--enable-metrics --host --output-tmp-dir --port --url"
+
+_BENCH_SPELLINGS = """
+--append-result --burstiness --dataset-path --extra-body --frequency-penalty --goodput --header
+--hf-output-len --hf-split --hf-subset --input-len --label --logprobs --lora-assignment
+--lora-modules --metadata --metric-percentiles --min-p --num-warmups --output-len
+--percentile-metrics --plot-timeline --presence-penalty --probe-request-rate --profile
+--ramp-up-end-rps --ramp-up-start-rps --ramp-up-strategy --random-range-ratio
+--ready-check-timeout-sec --repetition-penalty --request-id-prefix --save-detailed --self-timed
+--tokenizer-mode --top-k --top-p --use-beam-search
+"""
+
 FOREIGN = frozenset(_SPELLINGS.split())
+FOREIGN_TO_BATCH = FOREIGN.union(_BATCH_SPELLINGS.split())
+FOREIGN_TO_BENCH = frozenset(_BENCH_SPELLINGS.split())

@@ -1,6 +1,8 @@
 """Picks the subcommand, and turns an error into one line."""
 
 import importlib
+import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 
@@ -33,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(command: str, arguments: list[str]) -> int:
     if command not in COMMANDS:
-        raise StartupError(f"there is no command {command!r}; try {', '.join(COMMANDS)}")
+        shown = re.sub(r"(?s)(?<=[\s=]).+", "...", command)  # the rest may hold a key
+        raise StartupError(f"there is no command {shown!r}; try {', '.join(COMMANDS)}")
     module = importlib.import_module(f"stanchion.cli.{COMMANDS[command][0]}")
     return int(module.main(arguments))
 
@@ -48,3 +51,6 @@ def run(command: Callable[[], int]) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # its reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 141

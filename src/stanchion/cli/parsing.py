@@ -5,18 +5,29 @@ argparse cannot: a switch's optional value would swallow the model, and it has n
 
 import difflib
 import json
+import logging
+import os
 import re
 import reprlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from stanchion.cli.config_file import read_entries
 from stanchion.cli.values import SWITCHES, json_object, json_or_text, media_limits, strings, switch
 from stanchion.types.errors import StartupError, noting, refuse_all
 
+log = logging.getLogger(__name__)
+
+SECRETS = ("api_key", "hf_token")
 FLAG_WORD = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([^=]+))?(?:=(.*))?", re.DOTALL)
+# One that shares its argument with other words, or has the dash of a word processor.
+MISTYPED_FLAG = re.compile(
+    r"(?:(?:^|\s)--+|^-(?=\w+\s)|^\s*-?[\u2010-\u2015\u2212]+-?)[A-Za-z][\w-]*"
+)
+DASHED_KEY = re.compile(r"-\w[\w-]{3}")  # longer than any short flag
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +63,24 @@ class Flag:
             raise StartupError(f"--{self.name} must be {wanted}, got {got}") from None
 
 
-CONFIG = Flag("config", str, "a YAML file of flags, which the command line overrides")
+class Entry(NamedTuple):
+    """What one flag sets."""
+
+    keys: tuple[str, ...]  # the flag's own, and then any dotted ones
+    value: Any
+
+    def store(self, values: dict[str, Any]) -> None:
+        *parents, last = self.keys
+        for parent in parents:
+            if not isinstance(values.get(parent), dict):
+                values[parent] = {}
+            values = values[parent]
+        values[last] = self.value
+
+
+CONFIG = Flag(
+    "config", os.path.expanduser, "a YAML file of flags, which the command line overrides"
+)
 UNKNOWN = Flag("", str, "", many=True)
 
 
@@ -68,6 +96,10 @@ class Parser:
     def flags(self) -> list[Flag]:
         return [*(flag for group in self.groups.values() for flag in group), *self.unlisted]
 
+    @property
+    def _spellings(self) -> dict[str, tuple[Flag, bool]]:
+        return {text: (flag, off) for flag in self.flags for text, off in flag.spellings()}
+
     def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The flags that were given, by key. For --help, prints it and exits."""
         values, problems = self.parse_all(arguments)
@@ -79,31 +111,44 @@ class Parser:
         if any(word.partition("=")[0] in ("-h", "--help") for word in arguments):
             print(self.help())
             raise SystemExit(0)
-        values: dict[str, Any] = {}
-        words, problems = deque(arguments), list[str]()
+        words, entries, problems = deque(arguments), list[Entry](), list[str]()
         while words:
             with noting(problems):
-                self._read_word(words, values)
-        if CONFIG.key in values:
-            with noting(problems):
-                values = self._read_file(Path(values[CONFIG.key]).expanduser(), problems) | values
+                entries.append(self._read_word(words, entries))
+        values: dict[str, Any] = {}
+        for entry in self._with_files(entries, problems):
+            entry.store(values)
         return values, problems
 
-    def _read_word(self, words: deque[str], values: dict[str, Any]) -> None:
+    def _read_word(self, words: deque[str], earlier: Sequence[Entry]) -> Entry:
         word = re.sub(r"^-O(?=\d$)", "-O=", words.popleft())  # vLLM takes -O3
-        if match := FLAG_WORD.fullmatch(word):
+        try:
+            if not (match := FLAG_WORD.fullmatch(word)):
+                _refuse_mistyped(word)
+                return self._read_bare(word, [entry.keys[0] for entry in earlier])
             spelling, path, attached = match.groups()
-            try:
-                flag, is_inverse = self._find(spelling)
-            except StartupError:
-                _take_values(UNKNOWN, words)  # which may be secrets, and are no faults of their own
-                raise
-            texts = _take_values(flag, words) if attached is None else [attached]
-            _store(values, flag, is_inverse, path, texts)
-        elif self.positional and self.positional not in values:
-            values[self.positional] = word
-        else:
-            raise StartupError(f"{reprlib.repr(word)} is neither a flag nor a flag's value")
+            flag, is_inverse = self._find(spelling)
+        except StartupError:
+            _take_values(UNKNOWN, words)  # which may be secrets, and are no faults of their own
+            raise
+        if flag.many or self._is_second_a_flag(word):
+            _refuse_mistyped(word, len(spelling))
+        texts = _take_values(flag, words) if attached is None else [attached]
+        if flag.key in SECRETS and words and DASHED_KEY.match(words[0]):
+            words.popleft()
+            raise StartupError(f"write a key that starts with a dash as --{flag.name}=KEY")
+        return _entry(flag, is_inverse, path, texts)
+
+    def _is_second_a_flag(self, word: str) -> bool:
+        """As in "--host=a --port=1". Further on, a flag may be part of a prompt."""
+        second = re.match(r"\S+\s+(--[\w-]+)", word)
+        return second is not None and second[1].replace("_", "-") in self._spellings
+
+    def _read_bare(self, word: str, given: Sequence[str]) -> Entry:
+        if self.positional and self.positional not in given:
+            return Entry((self.positional,), word)
+        shown = "the word after the key" if given and given[-1] in SECRETS else reprlib.repr(word)
+        raise StartupError(f"{shown} is neither a flag nor a flag's value")
 
     def help(self) -> str:
         lines = [f"usage: stanchion {self.usage}"]
@@ -115,8 +160,7 @@ class Parser:
         return "\n".join(lines)
 
     def _find(self, spelling: str) -> tuple[Flag, bool]:
-        spelling = spelling.replace("_", "-")
-        known = {text: (flag, off) for flag in self.flags for text, off in flag.spellings()}
+        spelling, known = spelling.replace("_", "-"), self._spellings
         if spelling in known:
             return known[spelling]
         if spelling in self.foreign or spelling.replace("--no-", "--", 1) in self.foreign:
@@ -130,13 +174,58 @@ class Parser:
         advice = f"did you mean {close[0]}?" if close else "see --help"
         raise StartupError(f"there is no flag {spelling}; {advice}")
 
-    def _read_file(self, path: Path, problems: list[str]) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for key, texts in _yaml_entries(path):
+    def _with_files(
+        self, entries: Sequence[Entry], problems: list[str], within: Sequence[Path] = ()
+    ) -> list[Entry]:
+        """Those of the files that they name come first, and so are overridden."""
+        included: list[Entry] = []
+        for name in (entry.value for entry in entries if entry.keys == (CONFIG.key,)):
+            path = within[-1].parent / name if within else Path(name)
+            if os.path.realpath(path) not in map(os.path.realpath, within):
+                with noting(problems):
+                    own = self._read_file(path, problems)
+                    included += self._with_files(own, problems, [*within, path])
+        return [*included, *entries]
+
+    def _read_file(self, path: Path, problems: list[str]) -> list[Entry]:
+        entries: list[Entry] = []
+        for key, texts in read_entries(path):
             name, _, keys = key.removeprefix("--").partition(".")
+            if texts is None:
+                entries += self._read_null(path, name)
+                continue
             with noting(problems, f"{path}: "):
-                _store(values, *self._find(f"--{name}"), keys, texts)
-        return values
+                flag, is_inverse = self._find(f"--{name}")
+                if flag.read is strings and len(texts) != 1:  # a YAML list
+                    texts = [json.dumps(texts)]
+                is_empty = flag.many and not texts
+                entries.append(
+                    Entry((flag.key,), ()) if is_empty else _entry(flag, is_inverse, keys, texts)
+                )
+        return entries
+
+    def _read_null(self, path: Path, name: str) -> list[Entry]:
+        """It empties a list, and leaves any other flag as it is."""
+        name = re.split(r"[\s:=]", name)[0]  # to YAML, {api-key:KEY} is a name and a null
+        try:
+            flag, _ = self._find(f"--{name}")
+        except StartupError as error:
+            log.warning("%s: %s", path, error)
+            return []
+        return [Entry((flag.key,), ())] if flag.many else []
+
+
+def _refuse_mistyped(word: str, start: int = 0) -> None:
+    """Names only the flag, since the rest may be a key."""
+    if not (match := MISTYPED_FLAG.search(word, start)):
+        return
+    flag = match[0].strip()
+    if not flag.isascii() or flag.startswith("---"):
+        raise StartupError(f"{flag} has the wrong dashes; a flag starts with two plain hyphens")
+    raise StartupError(
+        f"{flag} shares its argument with other text; "
+        "give each flag and each value an argument of its own"
+    )
 
 
 def _take_values(flag: Flag, words: deque[str]) -> list[str]:
@@ -144,46 +233,15 @@ def _take_values(flag: Flag, words: deque[str]) -> list[str]:
         return [words.popleft() if words and words[0].lower() in SWITCHES else "true"]
     texts: list[str] = []
     while words and not FLAG_WORD.fullmatch(words[0]) and (flag.many or not texts):
+        if flag.many and MISTYPED_FLAG.search(words[0]):
+            break
         texts.append(words.popleft())
     return texts
 
 
-def _store(
-    values: dict[str, Any], flag: Flag, is_inverse: bool, path: str | None, texts: list[str]
-) -> None:
-    if flag.read is strings and len(texts) > 1:  # a YAML list
-        texts = [json.dumps(texts)]
+def _entry(flag: Flag, is_inverse: bool, path: str | None, texts: list[str]) -> Entry:
     if not path:
-        values[flag.key] = not flag.value(texts) if is_inverse else flag.value(texts)
-        return
+        return Entry((flag.key,), not flag.value(texts) if is_inverse else flag.value(texts))
     if flag.read not in (json_object, media_limits) or len(texts) != 1:
         raise StartupError(f"--{flag.name}.{path} needs a flag that takes JSON, and one value")
-    *parents, last = flag.key, *path.split(".")
-    for parent in parents:
-        if not isinstance(values.get(parent), dict):
-            values[parent] = {}
-        values = values[parent]
-    values[last] = json_or_text(texts[0])
-
-
-def _yaml_entries(path: Path) -> Iterator[tuple[str, list[str]]]:
-    """Each key, with its value as a command line would spell it."""
-    import yaml
-
-    try:
-        content = path.read_bytes()
-        # As text too, or YAML would make numbers of the revision 1e5 and the key 0123.
-        typed, texts = yaml.safe_load(content) or {}, yaml.load(content, yaml.BaseLoader) or {}
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        cause = str(error).replace('in "<byte string>", ', "at ")
-        raise StartupError(f"{path} is not valid YAML: {cause}") from None
-    if not isinstance(typed, dict):
-        raise StartupError(f"{path} must hold lines of the form `flag: value`")
-    for key, value in typed.items():
-        text = texts.get(key, value)  # a merge key brings entries that only `typed` has
-        if isinstance(value, dict):
-            yield str(key), [json.dumps(value, default=str)]
-        elif value is not None:
-            yield str(key), list(map(str, text if isinstance(text, list) else [text]))
+    return Entry((flag.key, *path.split(".")), json_or_text(texts[0]))

@@ -4,22 +4,20 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from stanchion.api.config import ServerConfig
 from stanchion.cli import flags
 from stanchion.cli.foreign import FOREIGN
-from stanchion.cli.parsing import Flag, Parser
+from stanchion.cli.parsing import SECRETS, Flag, Parser
 from stanchion.cli.values import number
 from stanchion.types.config import EngineConfig, Parsers
 from stanchion.types.errors import StartupError, noting, refuse_all
 from stanchion.types.speculation import NGRAM
 
 log = logging.getLogger(__name__)
-
-SECRETS = ("api_key", "hf_token")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +37,13 @@ class Settings:
     notices: list[Notice]
 
     @classmethod
-    def read(cls, usage: str, own_flags: Sequence[Flag], arguments: Sequence[str]) -> Self:
+    def read(
+        cls,
+        usage: str,
+        own_flags: Sequence[Flag],
+        arguments: Sequence[str],
+        foreign: Collection[str] = FOREIGN,
+    ) -> Self:
         """For a command that takes the engine's flags and `own_flags`."""
         refused = [entry.flag for entry in flags.UNSUPPORTED]
         parser = Parser(
@@ -47,7 +51,7 @@ class Settings:
             {usage.split()[0]: own_flags, **flags.ENGINE_FLAGS},
             [*flags.OLDER_SPECULATION, *flags.IGNORED, *refused],
             positional="model",
-            foreign=FOREIGN,
+            foreign=foreign,
         )
         values, problems = parser.parse_all(arguments)
         notices, settings = [], dict(values)
@@ -58,6 +62,9 @@ class Settings:
                 _configs({"model": "", flag.key: values[flag.key]})
         with noting(problems):
             settings = _from_environment() | values | _older_speculation(values)
+        if flags.API_KEY in own_flags:
+            with noting(problems):
+                settings["api_key"] = _api_keys(values.get("api_key"))
         refuse_all(problems)
         if "model" not in values:
             raise StartupError(f"name a model: stanchion {usage}")
@@ -89,6 +96,8 @@ def _notice(flag: Flag, value: Any) -> Notice:
             if value not in entry.harmless:
                 raise StartupError(f"{given} is not supported: {flag.help}")
             return Notice(given, "that is the only behaviour", is_ignored=True)
+    if flag == flags.API_KEY and not value:
+        return Notice(f"--{flag.name}", "it has no value, so VLLM_API_KEY holds", is_ignored=True)
     if flag in flags.IGNORED:
         return Notice(given, flag.help, is_ignored=True)
     if flag in flags.OLDER_SPECULATION:
@@ -113,8 +122,6 @@ def _variable_notices() -> Iterator[Notice]:
 
 def _from_environment() -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    if key := os.environ.get("VLLM_API_KEY"):
-        settings["api_key"] = (key,)
     if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"):
         settings["runtime_lora_updating"] = True
     if interval := os.environ.get("VLLM_LOG_STATS_INTERVAL"):
@@ -123,6 +130,21 @@ def _from_environment() -> dict[str, Any]:
         except ValueError as wanted:
             raise StartupError(f"VLLM_LOG_STATS_INTERVAL must be {wanted}") from None
     return settings
+
+
+def _api_keys(given: tuple[str, ...] | None) -> tuple[str, ...]:
+    if given:
+        return given
+    if key := os.environ.get("VLLM_API_KEY"):
+        if not key.strip():
+            raise StartupError("VLLM_API_KEY holds only white space")
+        return (key.strip(),)
+    if given is not None:
+        raise StartupError(
+            "api-key has no value in the --config file, so the server would be open; "
+            "in YAML, # starts a comment, so put the key in quotes"
+        )
+    return ()
 
 
 def _older_speculation(values: dict[str, Any]) -> dict[str, Any]:

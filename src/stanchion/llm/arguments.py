@@ -12,11 +12,9 @@ from stanchion.cli.parsing import CONFIG, Flag
 from stanchion.cli.settings import Settings
 from stanchion.cli.values import switch
 
-# Of the server's own flags, vLLM's `LLM` takes these.
-LOGGING = [f for f in flags.SERVER_FLAGS if f.key in ("disable_log_stats", "enable_log_requests")]
 FLAGS = [
     *(flag for group in flags.ENGINE_FLAGS.values() for flag in group if flag is not CONFIG),
-    *LOGGING,
+    *flags.LOGGING,
     *flags.OLDER_SPECULATION,
     *flags.IGNORED,
     *(entry.flag for entry in flags.UNSUPPORTED),
@@ -28,7 +26,7 @@ def read_arguments(arguments: Mapping[str, Any]) -> Settings:
     """None takes the default. Raises TypeError for an unknown name, and else StartupError."""
     given = ((name, value) for name, value in arguments.items() if value is not None)
     words = [word for name, value in given for word in _words(name, value)]
-    return Settings.read("LLM", LOGGING, words)
+    return Settings.read("LLM", flags.LOGGING, words)
 
 
 def _words(name: str, value: Any) -> Iterator[str]:
