@@ -113,7 +113,10 @@ def texts(path):
     return [body["choices"][0]["text"] if "choices" in body else None for body in bodies]
 
 
-@pytest.mark.parametrize("content", [b"notes", b"notes\n", b"\0\0\0 ftypmp42\n", b"{}\n"])
+@pytest.mark.parametrize(
+    "content",
+    [b"notes", b"notes\n", b"\0\0\0 ftypmp42\n", b"{}\n", '{"id":1}\n'.encode("utf-16-le")],
+)
 def test_a_file_that_is_not_this_jobs_output_is_left_alone(batch, content):
     batch.target.write_bytes(content)
     assert "cannot resume" in batch() and "cannot resume" in batch("--retry-errors")
@@ -220,3 +223,57 @@ def test_memory_does_not_grow_with_the_file(batch):
     finally:
         tracemalloc.stop()
     assert len(rows(batch.target)) == 400 and peak < batch.source.stat().st_size / 4
+
+
+@pytest.mark.parametrize("kind", ["input", "notes", "results"])
+def test_another_file_with_the_name_of_a_retry_is_left_alone(batch, kind):
+    other, target = batch.target.with_name("out.jsonl.retry"), batch.target
+    if kind == "input":
+        batch.source = batch.source.rename(other)
+    elif kind == "notes":
+        other.write_text("notes")
+    else:
+        assert not batch("-o", str(other), "--seed", "1")
+    before = other.read_bytes()
+    assert not batch() and len(rows(target)) == 3 and other.read_bytes() == before
+    assert "is another file" in batch("--retry-errors") and other.read_bytes() == before
+
+
+def test_results_outlast_an_overwrite_that_fails_to_start(batch):
+    batch.target.write_text("results")
+    assert "nope.jinja" in batch("--overwrite", "--chat-template", "nope.jinja")
+    assert batch.target.read_text() == "results"
+
+
+def test_a_job_resumes_past_a_blank_line_and_by_any_path_to_its_model(batch, monkeypatch):
+    monkeypatch.chdir(batch.model.parent)
+    batch.source.write_text("\n".join(line(name, prompt=name, model="model") for name in "ab"))
+    assert not batch("--model", "model")
+    wanted, (first, _) = texts(batch.target), batch.target.read_bytes().splitlines(True)
+    for spelling in "model/", "./model", str(batch.model):
+        batch.target.write_bytes(first + b"\r\n")
+        assert not batch("--model", spelling)
+        assert all(wanted) and texts(batch.target) == wanted
+
+
+def test_a_later_version_gives_the_same_line_the_same_key(tmp_path):
+    (tmp_path / "in").write_text("{}")
+    assert next(read_lines(tmp_path / "in", "m/ None")).key == "f0806ed4a4f265b3f7b6f3c8c607d056"
+
+
+def test_vllms_flags_and_urls_are_taken_or_named(batch):
+    assert not batch("--disable-log-stats", "--enable-log-requests")
+    assert "--enable-metrics is a flag of vLLM's" in batch("--enable-metrics")
+    for flag in "-i", "-o":
+        assert "does not read or write URLs" in batch(flag, "http://127.0.0.1:0/a.jsonl")
+
+
+def test_a_dash_is_a_standard_stream(tiny, tmp_path):
+    result = subprocess.run(
+        command(tiny, "-", "-"),
+        input=line("a", prompt="x").encode(),
+        capture_output=True,
+        cwd=tmp_path,
+        timeout=300,
+    )
+    assert json.loads(result.stdout)["custom_id"] == "a" and not list(tmp_path.iterdir())

@@ -2,16 +2,21 @@
 
 import itertools
 import logging
+import re
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from os.path import expanduser, relpath
 from pathlib import Path
 
 import uvloop
 
 from stanchion.checkpoint.identity import digest
 from stanchion.cli.batch_input import Line, checked, read_lines
-from stanchion.cli.batch_output import Output, Row, open_output
+from stanchion.cli.batch_output import Output, Row, open_output, read_rows
 from stanchion.cli.batch_runner import Kept, run_lines
+from stanchion.cli.flags import LOGGING
+from stanchion.cli.foreign import FOREIGN_TO_BATCH
 from stanchion.cli.parsing import Flag
 from stanchion.cli.settings import Settings
 from stanchion.cli.values import switch
@@ -24,25 +29,27 @@ log = logging.getLogger(__name__)
 
 USAGE = "run-batch -i IN.jsonl -o OUT.jsonl --model MODEL [flags]"
 FLAGS = [
-    Flag("input-file", Path, "one request a line", ("-i",)),
-    Flag("output-file", Path, "one result a line; an unfinished one is resumed", ("-o",)),
+    Flag("input-file", expanduser, "one request a line; - is standard input", ("-i",)),
+    Flag("output-file", expanduser, "one result a line; an unfinished one is resumed", ("-o",)),
     Flag("overwrite", switch, "discard the results that the output holds"),
     Flag("retry-errors", switch, "answer again the lines whose results are errors"),
+    *LOGGING,
 ]
 
 
 def main(arguments: Sequence[str]) -> int:
-    settings = Settings.read(USAGE, FLAGS, arguments)
+    settings = Settings.read(USAGE, FLAGS, arguments, FOREIGN_TO_BATCH)
     if not {"input_file", "output_file"} <= settings.values.keys():
         raise StartupError(f"name both files: stanchion {USAGE}")
     settings.log_notices()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save that is not saved
-    target = settings.values["output_file"]
-    job = BatchJob(settings, settings.values["input_file"], target)
+    source = _path(settings.values["input_file"], "/dev/stdin")
+    target = _path(settings.values["output_file"], "/dev/stdout")
+    job = BatchJob(settings, source, target)
     with open_output(target) as output:
         if settings.values.get("overwrite"):
-            output.drop_rest()
-        if settings.values.get("retry_errors") and any(r.is_error for r in output.earlier_rows()):
+            job.start(output)
+        elif settings.values.get("retry_errors") and any(r.is_error for r in output.earlier_rows()):
             output = job.retry(output)
         else:
             job.resume(output)
@@ -50,9 +57,32 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
+def _path(given: str, standard: str) -> Path:
+    if re.match(r"\w+://", given):
+        raise StartupError("run-batch does not read or write URLs; give -i and -o local files")
+    return Path(standard if given == "-" else given)
+
+
 def _retry_path(output: Output) -> Path:
     path = output.path.resolve()
     return path.with_name(f"{path.name}.retry")
+
+
+def _job_name(model: str, seed: int | None) -> str:
+    return f"{model} {seed}"
+
+
+def _model_as_started(settings: Settings, first: Line, row: Row | None) -> str:
+    """Rows know a folder by the way its path was spelled, and so may the requests."""
+    model, seed, values = settings.engine.model, settings.engine.seed, settings.values
+    if row is None or values.get("overwrite") or (row.is_error and values.get("retry_errors")):
+        return model
+    path = model.rstrip("/") or "/"
+    for stem in path, relpath(path), f"./{relpath(path)}", Path(path).absolute():
+        for spelling in f"{stem}", f"{stem}/":
+            if replace(first, job=_job_name(spelling, seed)).key == row.key:
+                return spelling if Path(model).is_dir() else model
+    return model
 
 
 def weights_stamp(
@@ -64,14 +94,29 @@ def weights_stamp(
 
 class BatchJob:
     def __init__(self, settings: Settings, source: Path, target: Path) -> None:
-        self._settings, self._target = settings, target
-        name = f"{settings.engine.model} {settings.engine.seed}"
-        self._lines = checked(source, read_lines(source, name))
+        engine = settings.engine
+        lines = checked(source, read_lines(source, _job_name(engine.model, engine.seed)))
+        first = next(lines)
         if source.is_file() and target.exists() and source.samefile(target):
             raise StartupError(f"{target} is the input; name another file with -o")
+        model = _model_as_started(settings, first, next(read_rows(target), None))
+        self._settings = settings = replace(settings, engine=replace(engine, model=model))
+        self._source, self._target, name = source, target, _job_name(model, engine.seed)
+        self._first_key = replace(first, job=name).key
+        self._lines = (replace(line, job=name) for line in itertools.chain([first], lines))
         self._total = sum(1 for _ in read_lines(source, name)) if source.is_file() else None
         plan, identity = self._resolved = resolve(settings.engine, settings.parsers)
         self._weights = weights_stamp(identity, settings.engine.quantization, plan.adapters.named)
+
+    def start(self, output: Output) -> None:
+        """From the first line. What the output holds is kept until the model has loaded."""
+
+        def discard() -> None:
+            if output.path.is_file() and self._has_unfinished_retry(output):
+                _retry_path(output).unlink()  # it would bring back rows that are gone
+            output.drop_rest()
+
+        self._finish(output, self._lines, discard)
 
     def resume(self, output: Output) -> None:
         unchecked = 0
@@ -80,20 +125,23 @@ class BatchJob:
             self._check_weights(row, output.rows + 1)
             unchecked += row.weights is None
             output.keep(row)
-        if output.rows:
-            log.info("Resuming: %s already has %d results", output.path, output.rows)
-        elif output.path.is_file():
-            _retry_path(output).unlink(missing_ok=True)  # it would bring back rows that are gone
+        if not output.rows:
+            self.start(output)
+            return
+        log.info("Resuming: %s already has %d results", output.path, output.rows)
         if unchecked:
             log.info("%d of them do not name their weights, and are kept unchecked", unchecked)
-        self._finish(output, self._lines)
+        self._finish(output, self._lines, output.drop_rest)
 
     def retry(self, earlier: Output) -> Output:
         """The rows go to a second file, which replaces the first only when it is whole."""
         for number, row in enumerate(earlier.earlier_rows(), 1):
             if not row.is_error:
                 self._check_weights(row, number)
-        with open_output(_retry_path(earlier)) as output:
+        path = _retry_path(earlier)
+        if path.exists() and not self._has_unfinished_retry(earlier):
+            raise StartupError(f"--retry-errors writes {path}, which is another file; move that")
+        with open_output(path) as output:
             items = self._to_retry(earlier)
             for row, item in zip(output.earlier_rows(), items, strict=False):
                 key = item.row.key if isinstance(item, Kept) else item.key
@@ -101,9 +149,18 @@ class BatchJob:
                     items = itertools.chain([item], items)
                     break
                 output.keep(row)
-            self._finish(output, items)
+            self._finish(output, items, output.drop_rest)
             output.replace(earlier)
         return output
+
+    def _has_unfinished_retry(self, output: Output) -> bool:
+        """Any other file may have its name, even the input or another job's results."""
+        path = _retry_path(output)
+        if not path.is_file() or path.samefile(self._source):
+            return False
+        row, earlier = next(read_rows(path), None), next(output.earlier_rows(), None)
+        keys = {self._first_key, earlier.key if earlier else None} - {None}
+        return row is None or row.key in keys
 
     def _to_retry(self, earlier: Output) -> Iterator[Line | Kept]:
         """A line whose row is an error may have been corrected since."""
@@ -135,8 +192,11 @@ class BatchJob:
             "start again with --overwrite, or name another file with -o"
         )
 
-    def _finish(self, output: Output, items: Iterator[Line | Kept]) -> None:
-        output.drop_rest()
-        if output.rows != self._total:
-            settings, resolved = self._settings, self._resolved
-            uvloop.run(run_lines(settings, resolved, self._weights, items, output, self._total))
+    def _finish(
+        self, output: Output, items: Iterator[Line | Kept], on_start: Callable[[], None]
+    ) -> None:
+        if output.rows == self._total:
+            on_start()
+            return
+        settings, resolved, weights = self._settings, self._resolved, self._weights
+        uvloop.run(run_lines(settings, resolved, weights, items, output, self._total, on_start))

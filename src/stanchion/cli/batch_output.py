@@ -34,6 +34,30 @@ class Row:
     end: int
 
 
+def read_rows(path: Path) -> Iterator[Row]:
+    """All but a last one that a kill cut short, or a power cut left as NUL bytes."""
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        start = 0
+        while head := file.readline(PIECE_BYTES):
+            if head.isspace():
+                continue
+            tail, has_hole, is_stub = head, b"\0" in head, ROW_START.startswith(head.rstrip(b"\0"))
+            while not tail.endswith(b"\n") and (piece := file.readline(PIECE_BYTES)):
+                tail, has_hole = tail[-32:] + piece, has_hole or b"\0" in piece
+                is_stub = is_stub and not piece.strip(b"\0")
+            if has_hole or not tail.endswith(b"\n"):
+                written = head.partition(b"\0")[0][: len(ROW_START)]
+                # Other files start with a brace and a NUL too, such as JSON in UTF-16.
+                if ROW_START.startswith(written) and (start or written == ROW_START or is_stub):
+                    return
+            match = ROW_ID.match(head[:100].decode(errors="replace"))
+            key, weights = match.groups() if match else (None, None)
+            yield Row(key, weights, not tail.rstrip().endswith(SUCCESS_END), start, file.tell())
+            start = file.tell()
+
+
 class Output:
     """Rows are appended in the input's order, so the rows present are the lines done."""
 
@@ -43,24 +67,7 @@ class Output:
         self._size = self._row_start = 0
 
     def earlier_rows(self) -> Iterator[Row]:
-        """All but a last one that a kill cut short, or a power cut left as NUL bytes."""
-        if not self.path.is_file():
-            return
-        with self.path.open("rb") as file:
-            start = 0
-            while head := file.readline(PIECE_BYTES):
-                tail, has_hole, is_blank = head, b"\0" in head, not head.strip(b"\0")
-                while not tail.endswith(b"\n") and (piece := file.readline(PIECE_BYTES)):
-                    tail, has_hole = tail[-32:] + piece, has_hole or b"\0" in piece
-                    is_blank = is_blank and not piece.strip(b"\0")
-                if has_hole or not tail.endswith(b"\n"):
-                    written = head.partition(b"\0")[0][: len(ROW_START)]
-                    if ROW_START.startswith(written) and (start or written or is_blank):
-                        return
-                match = ROW_ID.match(head[:100].decode(errors="replace"))
-                key, weights = match.groups() if match else (None, None)
-                yield Row(key, weights, not tail.rstrip().endswith(SUCCESS_END), start, file.tell())
-                start = file.tell()
+        return read_rows(self.path)
 
     def keep(self, row: Row) -> None:
         """Count the next of the earlier rows as done."""

@@ -1,7 +1,7 @@
 """Keeps the engine full with a batch job's lines, and writes their rows in order."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from pathlib import Path
 from typing import NamedTuple
@@ -143,10 +143,12 @@ async def run_lines(
     items: Iterator[Line | Kept],
     output: Output,
     total: int | None,
+    on_start: Callable[[], None],
 ) -> None:
     service = Service(await launch(settings.engine, find=lambda: resolved), settings.server)
     window = Window(service)
     try:
+        on_start()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(window.read(items))
             tasks.create_task(window.write(output, weights, total))
