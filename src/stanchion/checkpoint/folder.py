@@ -1,6 +1,7 @@
 """The files of a model's folder."""
 
 import json
+import logging
 from collections.abc import Collection
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -9,6 +10,9 @@ from typing import Any, NoReturn
 
 from stanchion.types.errors import StartupError
 
+log = logging.getLogger(__name__)
+
+LFS_POINTER = b"version https://git-lfs"
 # Safetensors files that lie beside a model's own: a copy in Mistral's format, and an adapter.
 OTHER_WEIGHTS = ["consolidated*", "adapter_model*"]
 
@@ -24,15 +28,29 @@ OTHER_KINDS = {
 }
 
 
+def is_present(path: Path) -> bool:
+    """Warns of a broken link, such as a copy of the Hub's cache without its blobs has."""
+    if path.is_symlink() and not path.exists():
+        log.warning("%s is a link to %s, which is missing", path, path.readlink())
+    return path.exists()
+
+
+def why_unreadable(path: Path, error: Exception) -> str:
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            return "it is a Git LFS pointer; run `git lfs pull` in its folder"
+    return str(error)
+
+
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     try:
+        if not (is_present(path) or required):
+            return {}
         values = json.loads(path.read_bytes())
     except FileNotFoundError:
-        if required:
-            raise StartupError(f"{path.parent} has no {path.name}") from None
-        return {}
+        raise StartupError(f"{path.parent} has no {path.name}") from None
     except (OSError, ValueError, RecursionError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {why_unreadable(path, error)}") from None
     if not isinstance(values, dict):
         raise StartupError(f"cannot read {path}: it is not a JSON object")
     return values

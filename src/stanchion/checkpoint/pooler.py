@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from stanchion.checkpoint.folder import read_json
+from stanchion.checkpoint.folder import read_json, why_unreadable
 from stanchion.checkpoint.sentence import MODES, SentenceFiles, lists_pooling
 from stanchion.models import family_of
 from stanchion.models.bert import Bert
@@ -103,10 +103,11 @@ def _named_answers(folder: Path, config: ModelConfig) -> list[int]:
     """vLLM's way to make a reranker of a language model: its words for no and for yes."""
     if not (words := config.get("classifier_from_token", list, [])):
         return []
+    path = folder / "tokenizer.json"
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+        raise StartupError(f"cannot read {path}: {why_unreadable(path, error)}") from None
     tokens = [tokenizer.token_to_id(str(word)) for word in reversed(words)]
     if len(tokens) != 2 or None in tokens:
         raise StartupError(f"classifier_from_token must name two tokens, got {words}")

@@ -1,21 +1,25 @@
 """Reads the files in which sentence-transformers says what surrounds a model."""
 
 import json
+import logging
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from stanchion.checkpoint.folder import read_json
+from stanchion.checkpoint.folder import is_present, read_json, why_unreadable
 from stanchion.models.config import ModelConfig
 from stanchion.models.pooling import DENSE_ACTIVATIONS, Dense
 from stanchion.types.errors import StartupError
 from stanchion.types.pooling import Mode
 
+log = logging.getLogger(__name__)
+
 MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
 TEXT_SETTINGS = "sentence_*_config.json"  # named for the family, in the oldest folders
 DENSE_WEIGHTS = "model.safetensors"
-FILES = [MODULES, SETTINGS, TEXT_SETTINGS, "[0-9]_*/config.json"]
+MODULE_SETTINGS = "[0-9]_*/config.json"
+FILES = [MODULES, SETTINGS, TEXT_SETTINGS, MODULE_SETTINGS]
 
 ORDER = re.compile(r"Transformer( LogitScore| Pooling( Dense)*( Normalize)?)?")
 MODES: dict[str, Mode] = {"cls": "first", "mean": "mean", "lasttoken": "last"}
@@ -53,6 +57,13 @@ class SentenceFiles:
             files.max_length = text.optional_size("max_seq_length")
             files.lower_case = text.get("do_lower_case", bool, False)
         modules = _modules(folder)
+        if not modules and (unlisted := sorted(folder.glob(MODULE_SETTINGS))):
+            log.warning(
+                "%s is ignored, since no %s lists it, so the vectors may be wrong; "
+                "restore that file, or set pooling_type in --pooler-config",
+                unlisted[0],
+                MODULES,
+            )
         if modules and not ORDER.fullmatch(kinds := " ".join(kind for kind, _ in modules)):
             raise StartupError(
                 f"{MODULES} lists {kinds}; only Transformer, Pooling, Dense and Normalize, "
@@ -88,10 +99,10 @@ def _modules(folder: Path) -> list[tuple[str, str]]:
     """Each one's class and folder."""
     path = folder / MODULES
     try:
-        listed: Any = json.loads(path.read_bytes()) if path.exists() else []
+        listed: Any = json.loads(path.read_bytes()) if is_present(path) else []
         modules = [(each["type"].rpartition(".")[2], str(each["path"])) for each in listed]
     except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {why_unreadable(path, error)}") from None
     except (TypeError, KeyError, AttributeError):
         raise StartupError(f"{path} must list modules, each with a type and a path") from None
     for _, name in modules:

@@ -12,6 +12,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
+from stanchion.checkpoint.folder import why_unreadable
 from stanchion.checkpoint.matrices import BFLOAT16, to_float32
 from stanchion.types.errors import StartupError
 
@@ -151,7 +152,7 @@ def _read_header(path: Path) -> dict[str, Tensor]:
     except FileNotFoundError:
         raise StartupError(f"the checkpoint's file {path} is missing") from None
     except (OSError, safetensors.SafetensorError) as error:
-        raise StartupError(f"{path} is damaged: {error}") from None
+        raise StartupError(f"{path} is damaged: {why_unreadable(path, error)}") from None
     header.pop("__metadata__", None)
     return {
         name: Tensor(path, version, 8 + length + t["data_offsets"][0], t["dtype"], (*t["shape"],))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import threading
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -15,11 +16,13 @@ import jinja2.parser
 import jinja2.runtime
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from stanchion.checkpoint.folder import read_json
+from stanchion.checkpoint.folder import is_present, read_json
 from stanchion.text.messages import ChatMessage
 from stanchion.text.tokenizer import Tokenizer
 from stanchion.types import limits
 from stanchion.types.errors import InvalidRequestError, StartupError
+
+log = logging.getLogger(__name__)
 
 # Twice the largest body. Indenting nested JSON, or a loop in a loop, can multiply one's size.
 MAX_PROMPT_CHARS = 2 * limits.MAX_BODY_BYTES
@@ -134,24 +137,47 @@ class ChatTemplate:
 
 
 def _stored(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (folder / "chat_template.jinja").exists():
+    # macOS leaves a hidden companion beside each file that it copies to another file system.
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/[!.]*.jinja")}
+    if is_present(folder / "chat_template.jinja"):
         files["default"] = folder / "chat_template.jinja"
-    if files:
-        return {name: path.read_text("utf-8-sig") for name, path in files.items()}
-    stored = tokenizer.config.get("chat_template") or read_json(
-        folder / "chat_template.json", required=False
-    ).get("chat_template")
-    if isinstance(stored, list):
-        return {entry["name"]: entry["template"] for entry in stored}
-    return {"default": stored} if isinstance(stored, str) else dict(stored or {})
+    sources = {name: text for name, path in files.items() if _is_jinja(text := _read(path))}
+    return sources or _named(
+        tokenizer.config.get("chat_template")
+        or read_json(folder / "chat_template.json", required=False).get("chat_template")
+        or {}
+    )
+
+
+def _named(stored: object) -> dict[str, str]:
+    if isinstance(stored, str):
+        return {"default": stored}
+    if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
+        stored = {str(entry.get("name")): entry.get("template") for entry in stored}
+    if isinstance(stored, dict) and all(isinstance(text, str) for text in stored.values()):
+        return stored
+    raise StartupError(
+        "chat_template in tokenizer_config.json or chat_template.json must be a string, "
+        "or a list of objects with a name and a template"
+    )
 
 
 def _given(template: str) -> str:
     """Either the template itself or the path of its file."""
-    if "{{" in template or "{%" in template:
-        return template
+    return template if _is_jinja(template) else _read(Path(template))
+
+
+def _read(path: Path) -> str:
     try:
-        return Path(template).read_text("utf-8-sig")
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise StartupError(f"the chat template {path} is not UTF-8; save it as that") from None
     except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read the chat template {template}: {error}") from None
+        raise StartupError(f"cannot read the chat template {path}: {error}") from None
+    if not _is_jinja(text):
+        log.warning("The chat template %s is empty, or is not Jinja", path)
+    return text
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -2,15 +2,16 @@
 
 import itertools
 import re
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from stanchion.checkpoint.folder import read_json
 from stanchion.text.vocabularies import BYTE_OF, READERS, read_vocabulary, split_into_bytes
+from stanchion.types.errors import StartupError
 
 FILES = (*READERS, "merges.txt", "tokenizer_config.json", "special_tokens_map.json")
 SPECIAL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -35,12 +36,16 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.special_tokens = {
-            f"{role}_token": _content(self.config[f"{role}_token"])
+            f"{role}_token": _content(f"{role}_token", self.config[f"{role}_token"])
             for role in SPECIAL_ROLES
             if self.config.get(f"{role}_token")
         }
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
-        self._add_configured_tokens()
+        try:
+            self._add_configured_tokens()
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            problem = f"the added tokens in {folder / 'tokenizer_config.json'} are malformed"
+            raise StartupError(f"{problem}: {error!r}") from None
         model_type = model_type or read_json(folder / "config.json", False).get("model_type")
         self._apply_class(model_type)
         added = self._backend.get_added_tokens_decoder()
@@ -65,9 +70,10 @@ class Tokenizer:
         extra = self.config.get("extra_special_tokens") or self.config.get(
             "additional_special_tokens"
         )
+        extra = extra.values() if isinstance(extra, dict) else extra or []
         names = [
             *self.special_tokens.values(),
-            *map(_content, extra.values() if isinstance(extra, dict) else extra or []),
+            *(_content("each extra special token", token) for token in extra),
         ]
         self._backend.add_special_tokens([name for name in names if name not in known])
 
@@ -172,5 +178,11 @@ class Tokenizer:
         return str(twice[len(once) :]).encode()
 
 
-def _content(token: str | dict[str, Any]) -> str:
-    return str(token["content"]) if isinstance(token, dict) else token
+def _content(name: str, token: object) -> str:
+    text = token.get("content") if isinstance(token, dict) else token
+    if not isinstance(text, str):
+        raise StartupError(
+            f"{name} in tokenizer_config.json or special_tokens_map.json must be one token's text, "
+            f"got {reprlib.repr(token)}"
+        )
+    return text

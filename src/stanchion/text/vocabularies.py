@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from stanchion.checkpoint.folder import read_json
+from stanchion.checkpoint.folder import is_present, read_json, why_unreadable
 from stanchion.types.errors import StartupError
 
 Config = Mapping[str, Any]
@@ -44,7 +44,7 @@ def split_into_bytes(words: str, add_prefix_space: bool = False) -> pre_tokenize
 
 
 def _read_whole(path: Path, config: Config) -> tokenizers.Tokenizer:
-    return tokenizers.Tokenizer.from_file(str(path))
+    return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
 
 
 def _read_merges(path: Path, config: Config) -> tokenizers.Tokenizer:
@@ -124,10 +124,10 @@ READERS: dict[str, Callable[[Path, Config], tokenizers.Tokenizer]] = {
 
 
 def read_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
-    path = next((folder / name for name in READERS if (folder / name).exists()), None)
+    path = next((folder / name for name in READERS if is_present(folder / name)), None)
     if path is None:
         raise StartupError(f"{folder} has no tokenizer.json")
     try:
         return READERS[path.name](path, config)
     except Exception as error:  # the library raises nothing narrower
-        raise StartupError(f"cannot read {path}: {error}") from None
+        raise StartupError(f"cannot read {path}: {why_unreadable(path, error)}") from None
