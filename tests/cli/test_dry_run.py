@@ -168,3 +168,28 @@ def test_it_says_when_states_leave_fewer_seats_than_were_asked_for(family, tiny,
     assert "sequences at once" in dry_run(family("qwen3.5")[0], f"{flags} 10000")[1]
     assert "sequences at once" not in dry_run(family("qwen3.5")[0], f"{flags} 1")[1]
     assert "sequences at once" not in dry_run(tiny, f"{flags} 10000")[1]
+
+
+def test_a_local_folder_must_have_all_its_shards_or_none(family, tiny, tmp_path, dry_run):
+    folder = shutil.copytree(family("llama-sharded-float32")[0], tmp_path / "model")
+    first, *others = sorted(folder.glob("*.safetensors"))
+    first.unlink()
+    as_draft = f"-sc.model {folder} -sc.num_speculative_tokens 3"
+    for status, said in dry_run(folder), dry_run(tiny, as_draft):
+        assert status and f"{first.name} is missing" in said
+    for shard in others:
+        shard.unlink()
+    assert "tensors not here" in dry_run(folder)[1]
+
+
+def test_it_reports_stores_that_this_host_lacks_and_writes_nothing(tiny, tmp_path, dry_run):
+    flags = f"--kv-offloading-size 1e6 --kv-cache-dir {tiny}/config.json/x"
+    status, said = dry_run(tiny, flags)
+    assert status == 0 and "A start on this host would fail" in said
+    assert "GiB of memory are free" in said and "config.json is not a folder" in said
+    assert "would fail" not in dry_run(tiny, f"--kv-cache-dir {tmp_path}/new/pages")[1]
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_refuses_a_port_that_cannot_exist(tiny, dry_run):
+    assert "--port must be from 0 to 65535" in dry_run(tiny, "--port 99999")[1]

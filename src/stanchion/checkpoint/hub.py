@@ -1,6 +1,7 @@
 """Finds a model's folder: a local path, or a snapshot in the Hub's cache, which it completes."""
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -81,6 +82,13 @@ class Repository:
             return self._has(self._weight_patterns())
         paths = weight_files(self.folder)
         return bool(paths) and all(path.exists() for path in paths)
+
+    def check_shards(self) -> None:
+        """Refuses a local folder with only some of its weights. Nothing will fetch the rest."""
+        paths = weight_files(self.folder) if self.commit is None else []
+        missing = [path for path in paths if not path.exists()]
+        if missing and any(map(os.path.lexists, paths)):
+            raise StartupError(f"the checkpoint's file {missing[0]} is missing")
 
     def fetch_weights(self) -> None:
         if self.commit is not None and not self.has_weights:

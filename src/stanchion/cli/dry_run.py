@@ -1,6 +1,6 @@
 """`stanchion serve --dry-run`: what becomes of each flag, and the memory plan."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from stanchion.backends import host
 from stanchion.checkpoint.identity import identify
@@ -10,10 +10,12 @@ from stanchion.engine import sizing
 from stanchion.engine.launch import FEW_SEATS
 from stanchion.engine.plan import LaunchPlan
 from stanchion.engine.plan_memory import Forecast, forecast
+from stanchion.engine.stores import foresee_stores
 from stanchion.models.config import ModelConfig
 from stanchion.models.pooling import PoolingModel
 from stanchion.models.towers import build_tower
 from stanchion.ops import costs
+from stanchion.types.errors import StartupError
 from stanchion.types.worker import Identity
 
 Rows = Iterator[tuple[str, str]]
@@ -21,15 +23,23 @@ Rows = Iterator[tuple[str, str]]
 
 def describe(settings: Settings) -> str:
     """Raises StartupError where a real start would, as far as the files that are here can tell."""
+    if not (settings.server.uds or 0 <= settings.server.port < 2**16):
+        raise StartupError(f"--port must be from 0 to 65535, got {settings.server.port}")
     plan = LaunchPlan(settings.engine, settings.parsers)
     repository = plan.repository
+    repository.check_shards()
+    if plan.draft:
+        plan.draft.repository.check_shards()
     identity = identify(repository.folder, plan.values) if repository.has_weights else None
     future = forecast(plan, identity)
-    sections = {
+    sections: dict[str, Iterable[tuple[str, str]]] = {
         "Flags": settings.flag_table(),
         "Model": _model(plan, identity, future),
         "Memory plan": _memory(plan, future),
     }
+    # No refusal, since the plan may be for another machine.
+    if problems := list(foresee_stores(settings.engine)):
+        sections["A start on this host would fail"] = [("offloading", text) for text in problems]
     return "\n\n".join(f"{title}\n{_table(list(rows))}" for title, rows in sections.items())
 
 
