@@ -1,6 +1,7 @@
 import argparse
 import asyncio
 import gc
+import multiprocessing
 import shutil
 import signal
 import threading
@@ -270,3 +271,55 @@ def test_arguments_may_be_the_values_that_scripts_compute():
     config = read_arguments({"model": "m", **given}).engine
     assert (config.dtype, config.kv_cache_memory_bytes) == ("bfloat16", 4 * 10**9)
     assert config.speculative_config == {"model": "draft", "num_speculative_tokens": 3}
+
+
+def test_the_tokenizer_takes_a_template_and_numpys_ids(llm):
+    tokenizer, talk = llm.get_tokenizer(), [{"role": "user", "content": "Hi"}]
+    given, named, own = (
+        tokenizer.apply_chat_template(talk, chat_template=template, tokenize=False)
+        for template in ("X{{ messages[0].content }}", "default", None)
+    )
+    assert given == "XHi" and named == own
+    assert tokenizer.decode(np.int64(50)) == tokenizer.decode([50])
+    assert tokenizer.convert_ids_to_tokens(np.int64(50)) == tokenizer.convert_ids_to_tokens(50)
+
+
+def test_a_chat_overlays_the_default_template_variables(tiny):
+    template, talk = "{{ a }}{{ b }}{{ messages[0].content }}", [{"role": "user", "content": "Hi"}]
+    defaults = {"a": 1, "b": 2}
+    with LLM(tiny, threads=1, chat_template=template, default_chat_template_kwargs=defaults) as llm:
+        assert llm.chat(talk, GREEDY, chat_template_kwargs={"b": 3})[0].prompt == "13Hi"
+
+
+def test_prompts_may_come_from_numpy_or_a_generator(llm):
+    ids = np.array([5, 6, 7])
+    for given in ids, list(ids), ids[None], {"prompt_token_ids": ids}, (each for each in [ids]):
+        assert [output.prompt_token_ids for output in llm.generate(given, GREEDY)] == [[5, 6, 7]]
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda llm: llm.generate(["a", float("nan")]), "prompt 1: .* a string, .* got nan"),
+        (lambda llm: llm.generate({"text": "a"}), "a dict with prompt .* got {'text'"),
+        (lambda llm: llm.generate(None), "a string, .* got None"),
+        (lambda llm: llm.generate("a", {"max_tokens": 3}), "must be a SamplingParams"),
+        (lambda llm: llm.chat({"role": "user", "content": "Hi"}), "a list of messages"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(llm, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(llm)
+
+
+def test_a_forked_process_is_refused_and_leaves_the_engine_running(llm):
+    def use():
+        with pytest.raises(RuntimeError, match="forked process"):
+            llm.generate("x", use_tqdm=False)
+        llm.shutdown()
+
+    child = multiprocessing.get_context("fork").Process(target=use)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0 and len(tokens(llm.generate("fine", GREEDY))[0]) == 8

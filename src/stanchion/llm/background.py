@@ -1,6 +1,7 @@
 """Runs the engine beside a caller that is not asynchronous."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ class Background:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._engine: Engine | None = None
+        self._process = os.getpid()  # a fork copies this object, but not its thread
         self._closing, self._is_closed = threading.RLock(), False
         self._thread = threading.Thread(target=self._serve, name="stanchion", daemon=True)
         self._thread.start()
@@ -39,6 +41,11 @@ class Background:
         return self._engine
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        if os.getpid() != self._process:
+            coroutine.close()
+            raise RuntimeError(
+                "an LLM cannot be used in a forked process; make it in the process that uses it"
+            )
         with self._closing:
             if self._is_closed:
                 coroutine.close()
@@ -50,6 +57,8 @@ class Background:
             future.cancel()  # after Ctrl-C, stop what was asked for
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         with self._closing:
             self._is_closed = True
             self._loop.call_soon_threadsafe(self._loop.stop)

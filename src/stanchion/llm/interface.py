@@ -2,9 +2,10 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from stanchion.api.pooling.tasks import Scores, Vectors
@@ -16,7 +17,7 @@ from stanchion.llm.background import Background
 from stanchion.llm.images import fetched, with_images
 from stanchion.llm.jobs import Jobs, Progress
 from stanchion.llm.outputs import Finished, request_output
-from stanchion.llm.tokenizer import Conversation, ScriptTokenizer, conversations
+from stanchion.llm.tokenizer import Conversation, ScriptTokenizer, conversations, format_for, plain
 from stanchion.llm.vectors import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -26,9 +27,9 @@ from stanchion.llm.vectors import (
     score_outputs,
     vector_of,
 )
-from stanchion.text.chat import Chat, ChatFormat
+from stanchion.text.chat import Chat, overlay
 from stanchion.text.formats.plan import ReplyPlan
-from stanchion.text.template import ChatTemplate
+from stanchion.types import checks
 from stanchion.types.adapters import Adapter, LoRARequest
 from stanchion.types.errors import InvalidRequestError
 from stanchion.types.outputs import RequestOutput
@@ -87,7 +88,7 @@ class LLM:
         return SamplingParams(**self._service.model.sampling_defaults)
 
     def get_tokenizer(self) -> ScriptTokenizer:
-        return ScriptTokenizer(self._engine.text.tokenizer, self._service.model.chat_format)
+        return ScriptTokenizer(self._service.model)
 
     def generate(
         self,
@@ -103,8 +104,10 @@ class LLM:
         A bad prompt raises ValueError before any runs. One that fails while it runs gets the
         finish reason "error", and the others finish.
         """
-        listed = _listed(prompts)
-        inputs = list(map(self._read_prompt, listed, _each("priority", priority, 0, len(listed))))
+        listed, inputs = _listed(prompts), []
+        for index, rank in enumerate(_each("priority", priority, 0, len(listed))):
+            with _blaming(index):
+                inputs.append(self._read_prompt(listed[index], rank))
         return self._run(inputs, sampling_params, lora_request, use_tqdm)
 
     def chat(
@@ -124,15 +127,13 @@ class LLM:
         """As `generate`, for one conversation or a list of them."""
         self._engine.admission.expect_generation()
         model = self._service.model
-        chat_format, tokenizer = model.chat_format, self._engine.text.tokenizer
-        if chat_template is not None:
-            template = ChatTemplate({"default": chat_template}, tokenizer.special_tokens)
-            chat_format = ChatFormat(template, tokenizer)
+        chat_format = format_for(model, chat_template)
+        variables = overlay(model.config.default_chat_template_kwargs, chat_template_kwargs or {})
         ending, inputs = (add_generation_prompt, continue_final_message), []
         for index, turns in enumerate(conversations(messages)):
             with _blaming(index):
                 turns = fetched(model, turns, self._background)
-                chat = Chat(turns, tools, None, *ending, chat_template_kwargs or {})
+                chat = Chat(turns, tools, None, *ending, variables)
                 prompt = chat_format.render(chat, model.placeholder)
                 content = model.with_images(prompt, False, mm_processor_kwargs) or prompt.text
             raw = ReplyPlan(is_new_turn=prompt.plan.is_new_turn)
@@ -212,7 +213,11 @@ class LLM:
         fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         if fields.get("prompt_embeds") is not None:
             raise InvalidRequestError("prompt_embeds is not supported", "prompt_embeds")
-        given = fields.get("prompt_token_ids", fields.get("prompt"))
+        ids = fields.get("prompt_token_ids")
+        given = plain(fields.get("prompt") if ids is None else ids)
+        if isinstance(given, bytes) or not isinstance(given, Collection):
+            wanted = "a string, token ids, or a dict with prompt or prompt_token_ids"
+            raise checks.refuse("prompt", wanted, prompt)
         content = with_images(self._service.model, given, fields)
         return content, Options(cache_salt=fields.get("cache_salt"), priority=priority)
 
@@ -229,7 +234,8 @@ class LLM:
         for index, (prompt, options) in enumerate(inputs):
             with _blaming(index):
                 options = replace(options, adapter=adapters[index])
-                jobs += self._engine.admission.admit([prompt], params[index], options)
+                own = _expect("sampling_params", params[index], SamplingParams)
+                jobs += self._engine.admission.admit([prompt], own, options)
                 self._service.bytes_for(jobs[-1:])  # refuses one that can never fit
                 if grammar := jobs[-1].grammar:
                     grammar.check()
@@ -243,11 +249,20 @@ class LLM:
 
 
 def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
-    is_one = isinstance(prompts, str | Mapping) or (len(prompts) and type(prompts[0]) is int)
-    return [prompts] if is_one else list(prompts)
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = list(plain(prompts))
+    return [listed] if listed and isinstance(listed[0], Integral) else listed
+
+
+def _expect(name: str, given: object, kind: type[T]) -> T:
+    if not isinstance(given, kind):
+        raise checks.refuse(name, f"a {kind.__name__}", given)
+    return given
 
 
 def _truncating(params: PoolingParams, keep: int | None) -> PoolingParams:
+    params = _expect("pooling_params", params, PoolingParams)
     return params if keep is None else replace(params, truncate_prompt_tokens=keep)
 
 

@@ -1,10 +1,12 @@
 """The engine's tokenizer behind the methods of transformers' that scripts use most."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
+from stanchion.api.served import ServedModel
 from stanchion.text.chat import Chat, ChatFormat
-from stanchion.text.tokenizer import Tokenizer
+from stanchion.text.template import ChatTemplate
+from stanchion.types import checks
 
 Conversation = Sequence[Mapping[str, Any]]
 ROLES = ("bos", "eos", "pad", "unk")
@@ -21,8 +23,9 @@ class Encoding(dict[str, Any]):
 class ScriptTokenizer:
     """It gives lists, never tensors. The attributes include `eos_token` and `eos_token_id`."""
 
-    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
-        self._tokenizer, self._chat_format = tokenizer, chat_format
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._tokenizer = tokenizer = model.engine.text.tokenizer
         self.all_special_ids = sorted(tokenizer.special_ids)
         for role in ROLES:
             piece = tokenizer.special_tokens.get(f"{role}_token")
@@ -41,6 +44,7 @@ class ScriptTokenizer:
         return self._tokenizer.encode(text, add_special_tokens)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        token_ids = plain(token_ids)
         ids = [token_ids] if isinstance(token_ids, int) else list(map(int, token_ids))
         return self._tokenizer.decode(ids, skip_special_tokens)
 
@@ -53,7 +57,7 @@ class ScriptTokenizer:
         return list(map(self._tokenizer.piece, self.encode(text, add_special_tokens=False)))
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> str | list[str]:
-        piece = self._tokenizer.piece
+        piece, ids = self._tokenizer.piece, plain(ids)
         return piece(ids) if isinstance(ids, int) else list(map(piece, ids))
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> int | list[int | None] | None:
@@ -65,6 +69,7 @@ class ScriptTokenizer:
         conversation: Conversation | Sequence[Conversation],
         tools: Sequence[Mapping[str, Any]] | None = None,
         *,
+        chat_template: str | None = None,
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         tokenize: bool = True,
@@ -75,8 +80,9 @@ class ScriptTokenizer:
         if tensors := variables.keys() & {"return_tensors", "padding", "truncation"}:
             raise TypeError(f"apply_chat_template does not support {min(tensors)}")
         ending = add_generation_prompt, continue_final_message
+        chat_format = format_for(self._model, chat_template)
         texts = [
-            self._chat_format.render(Chat(turns, tools, None, *ending, variables)).text
+            chat_format.render(Chat(turns, tools, None, *ending, variables)).text
             for turns in conversations(conversation)
         ]
         text = texts if is_batch(conversation) else texts[0]
@@ -86,7 +92,23 @@ class ScriptTokenizer:
         return encoding if return_dict else encoding.input_ids
 
 
+def plain(value: Any) -> Any:
+    """Python's own numbers and lists, for those of NumPy, PyTorch and pandas."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def format_for(model: ServedModel, template: str | None) -> ChatFormat:
+    """As in transformers, `template` is Jinja, or the name of one of the model's own."""
+    if template is None:
+        return model.chat_format
+    text = model.engine.text
+    sources = {"default": text.template.sources.get(template, template)}
+    return ChatFormat(ChatTemplate(sources, text.tokenizer.special_tokens), text.tokenizer)
+
+
 def is_batch(messages: Conversation | Sequence[Conversation]) -> bool:
+    if isinstance(messages, Mapping) or not isinstance(messages, Sized):
+        raise checks.refuse("messages", "a list of messages, or a list of such lists", messages)
     return len(messages) > 0 and isinstance(messages[0], list | tuple)
 
 
