@@ -245,15 +245,14 @@ def test_results_outlast_an_overwrite_that_fails_to_start(batch):
     assert batch.target.read_text() == "results"
 
 
-def test_a_job_resumes_past_a_blank_line_and_by_any_path_to_its_model(batch, monkeypatch):
-    monkeypatch.chdir(batch.model.parent)
-    batch.source.write_text("\n".join(line(name, prompt=name, model="model") for name in "ab"))
-    assert not batch("--model", "model")
+def test_a_job_resumes_past_a_blank_line_if_its_model_is_spelled_the_same(batch):
+    batch.source.write_text("\n".join(line(name, prompt=name) for name in "ab"))
+    assert not batch()
     wanted, (first, _) = texts(batch.target), batch.target.read_bytes().splitlines(True)
-    for spelling in "model/", "./model", str(batch.model):
-        batch.target.write_bytes(first + b"\r\n")
-        assert not batch("--model", spelling)
-        assert all(wanted) and texts(batch.target) == wanted
+    batch.target.write_bytes(first + b"\r\n")
+    assert "spell --model as it was" in batch("--model", f"{batch.model}/")
+    assert not batch()
+    assert all(wanted) and texts(batch.target) == wanted
 
 
 def test_a_later_version_gives_the_same_line_the_same_key(tmp_path):

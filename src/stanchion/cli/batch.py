@@ -5,8 +5,7 @@ import logging
 import re
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from os.path import expanduser, relpath
+from os.path import expanduser
 from pathlib import Path
 
 import uvloop
@@ -68,23 +67,6 @@ def _retry_path(output: Output) -> Path:
     return path.with_name(f"{path.name}.retry")
 
 
-def _job_name(model: str, seed: int | None) -> str:
-    return f"{model} {seed}"
-
-
-def _model_as_started(settings: Settings, first: Line, row: Row | None) -> str:
-    """Rows know a folder by the way its path was spelled, and so may the requests."""
-    model, seed, values = settings.engine.model, settings.engine.seed, settings.values
-    if row is None or values.get("overwrite") or (row.is_error and values.get("retry_errors")):
-        return model
-    path = model.rstrip("/") or "/"
-    for stem in path, relpath(path), f"./{relpath(path)}", Path(path).absolute():
-        for spelling in f"{stem}", f"{stem}/":
-            if replace(first, job=_job_name(spelling, seed)).key == row.key:
-                return spelling if Path(model).is_dir() else model
-    return model
-
-
 def weights_stamp(
     identity: Identity, quantization: str | None, adapters: Mapping[str, NamedAdapter]
 ) -> str:
@@ -94,16 +76,13 @@ def weights_stamp(
 
 class BatchJob:
     def __init__(self, settings: Settings, source: Path, target: Path) -> None:
-        engine = settings.engine
-        lines = checked(source, read_lines(source, _job_name(engine.model, engine.seed)))
+        self._settings, self._source, self._target = settings, source, target
+        name = f"{settings.engine.model} {settings.engine.seed}"
+        lines = checked(source, read_lines(source, name))
         first = next(lines)
+        self._first_key, self._lines = first.key, itertools.chain([first], lines)
         if source.is_file() and target.exists() and source.samefile(target):
             raise StartupError(f"{target} is the input; name another file with -o")
-        model = _model_as_started(settings, first, next(read_rows(target), None))
-        self._settings = settings = replace(settings, engine=replace(engine, model=model))
-        self._source, self._target, name = source, target, _job_name(model, engine.seed)
-        self._first_key = replace(first, job=name).key
-        self._lines = (replace(line, job=name) for line in itertools.chain([first], lines))
         self._total = sum(1 for _ in read_lines(source, name)) if source.is_file() else None
         plan, identity = self._resolved = resolve(settings.engine, settings.parsers)
         self._weights = weights_stamp(identity, settings.engine.quantization, plan.adapters.named)
@@ -179,6 +158,8 @@ class BatchJob:
             advice = (
                 "if its request was corrected, pass --retry-errors; if not, " if may_retry else ""
             )
+            if number == 1 and row.key is not None:
+                advice += "spell --model as it was, down to a last slash, or "
             raise self._refusal(number, "is not from this input, model and seed", advice)
 
     def _check_weights(self, row: Row, number: int) -> None:

@@ -19,12 +19,7 @@ class Line:
     number: int  # in the file, from 1
     place: int  # among the lines that are not blank, from 0
     content: bytes  # in UTF-8, if the file's own encoding was sound
-    job: str
-
-    @property
-    def key(self) -> str:
-        prefix = f"{self.job!a} {self.place} ".encode()
-        return hashlib.sha256(prefix + self.content).hexdigest()[:32]
+    key: str  # of the job, the place and the content
 
 
 def read_lines(path: Path, job: str) -> Iterator[Line]:
@@ -42,7 +37,8 @@ def read_lines(path: Path, job: str) -> Iterator[Line]:
             while rest and not rest.endswith("\n"):
                 rest = text.readline(limits.MAX_BODY_BYTES)
             if content := line.strip(PADDING).encode(errors="surrogateescape"):
-                yield Line(number, place, content, job)
+                key = hashlib.sha256(f"{job!a} {place} ".encode() + content).hexdigest()[:32]
+                yield Line(number, place, content, key)
                 place += 1
 
 
