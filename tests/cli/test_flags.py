@@ -39,6 +39,7 @@ def test_flags_take_vllms_spellings():
             "--speculative-model=[ngram] --num-speculative-tokens=5 --ngram-prompt-lookup-max=4",
             (5, 1, 4),
         ),
+        ("--spec-method ngram --spec-tokens 3 -sc.prompt_lookup_max 2", (3, 2, 2)),
     ],
 )
 def test_new_and_old_speculation_flags_keep_their_own_defaults(flags, wanted):
@@ -53,6 +54,7 @@ def test_new_and_old_speculation_flags_keep_their_own_defaults(flags, wanted):
         ("--dtype int8", "dtype"),
         ('--speculative-config {"method":"eagle","num_speculative_tokens":2}', "ngram"),
         ("--speculative-model [ngram]", "num_speculative_tokens"),
+        ("--spec-method mtp -sc.method ngram", "both set the speculative method"),
         ("--max-modle-len 8", "did you mean --max-model-len"),
         ("--max-num 8", "could be any of"),
         ("--port", "--port needs one value"),
@@ -160,7 +162,7 @@ def test_every_setting_has_a_flag_and_every_flag_a_setting():
 
 def test_the_docs_name_every_flag_and_variable():
     page = (ROOT / "docs/configuration.md").read_text()
-    groups = [*flags.ENGINE_FLAGS.values(), flags.SERVER_FLAGS, flags.OLDER_SPECULATION]
+    groups = [*flags.ENGINE_FLAGS.values(), flags.SERVER_FLAGS, flags.SPECULATION_KEYS]
     groups += [flags.IGNORED, [entry.flag for entry in flags.UNSUPPORTED]]
     names = {f"--{flag.name}" for group in groups for flag in group} | set(flags.VARIABLES)
     assert names <= set(re.findall(r"[\w-]+", page))

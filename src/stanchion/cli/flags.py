@@ -137,8 +137,11 @@ SERVER_FLAGS = [
     Flag("dry-run", switch, "show what becomes of each flag, and the memory plan"),
 ]
 
-# The older spelling of --speculative-config. Each flag's help is the key that it sets there.
-OLDER_SPECULATION = [
+# Shorter and older spellings of --speculative-config. Each one's help is the key that it sets.
+SPECULATION_KEYS = [
+    Flag("spec-method", str, "method"),
+    Flag("spec-model", str, "model"),
+    Flag("spec-tokens", integer, "num_speculative_tokens"),
     Flag("speculative-model", str, "model"),
     Flag("num-speculative-tokens", integer, "num_speculative_tokens"),
     Flag("ngram-prompt-lookup-max", integer, "prompt_lookup_max"),

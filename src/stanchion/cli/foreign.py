@@ -54,7 +54,7 @@ _SPELLINGS = """
 --safetensors-prefetch-block-size --safetensors-prefetch-num-threads --scheduler-cls
 --scheduler-delay-factor --scheduler-reserve-full-isl --show-hidden-metrics-for-version
 --sleep-mode-backend --sleep-mode-offload-cudagraph --sleep-preserve-parameter-names
---sparse-indexer-topk-backend --spec-method --spec-model --spec-tokens --specialize-active-lora
+--sparse-indexer-topk-backend --specialize-active-lora
 --speculative-disable-by-batch-size --speculative-draft-tensor-parallel-size
 --speculative-max-model-len --sse-keep-alive-interval --swa-bounded-replay --tokenizer-pool-size
 --tokenizer-pool-type --tokens-only --tool-server --tool-strict-level --trust-request-mm-kwargs

@@ -49,19 +49,21 @@ class Settings:
         parser = Parser(
             usage,
             {usage.split()[0]: own_flags, **flags.ENGINE_FLAGS},
-            [*flags.OLDER_SPECULATION, *flags.IGNORED, *refused],
+            [*flags.SPECULATION_KEYS, *flags.IGNORED, *refused],
             positional="model",
             foreign=foreign,
         )
         values, problems = parser.parse_all(arguments)
         notices, settings = [], dict(values)
+        with noting(problems):
+            settings |= _speculation(values)
         for flag in (flag for flag in parser.flags if flag.key in values):
             with noting(problems):
                 notices.append(_notice(flag, values[flag.key]))
                 # Alone, since a config stops at its first fault.
-                _configs({"model": "", flag.key: values[flag.key]})
+                _configs({"model": "", flag.key: settings[flag.key]})
         with noting(problems):
-            settings = _from_environment() | values | _older_speculation(values)
+            settings = _from_environment() | settings
         if flags.API_KEY in own_flags:
             with noting(problems):
                 settings["api_key"] = _api_keys(values.get("api_key"))
@@ -100,7 +102,7 @@ def _notice(flag: Flag, value: Any) -> Notice:
         return Notice(f"--{flag.name}", "it has no value, so VLLM_API_KEY holds", is_ignored=True)
     if flag in flags.IGNORED:
         return Notice(given, flag.help, is_ignored=True)
-    if flag in flags.OLDER_SPECULATION:
+    if flag in flags.SPECULATION_KEYS:
         return Notice(given, f"sets {flag.help} in --speculative-config")
     return Notice(given, "used")
 
@@ -147,12 +149,17 @@ def _api_keys(given: tuple[str, ...] | None) -> tuple[str, ...]:
     return ()
 
 
-def _older_speculation(values: dict[str, Any]) -> dict[str, Any]:
-    older = {flag.help: values[flag.key] for flag in flags.OLDER_SPECULATION if flag.key in values}
-    if older and "speculative_config" in values:
-        raise StartupError("use --speculative-config or the older flags, not both")
-    defaults = {"prompt_lookup_min": 1} if older.get("model") in NGRAM else {}
-    return {"speculative_config": defaults | older} if older else {}
+def _speculation(values: dict[str, Any]) -> dict[str, Any]:
+    """--speculative-config, with the keys that have flags of their own."""
+    config = dict(values.get("speculative_config", {}))
+    if values.get("speculative_model") in NGRAM and not config:  # whose default is vLLM's older one
+        config["prompt_lookup_min"] = values.get("ngram_prompt_lookup_min", 1)
+    for flag in (flag for flag in flags.SPECULATION_KEYS if flag.key in values):
+        if config.setdefault(flag.help, values[flag.key]) != values[flag.key]:
+            raise StartupError(
+                f"--{flag.name} and another flag both set the speculative {flag.help}"
+            )
+    return {"speculative_config": config} if config else {}
 
 
 def _configs(settings: dict[str, Any]) -> tuple[EngineConfig, ServerConfig]:

@@ -15,7 +15,7 @@ from stanchion.cli.values import switch
 FLAGS = [
     *(flag for group in flags.ENGINE_FLAGS.values() for flag in group if flag is not CONFIG),
     *flags.LOGGING,
-    *flags.OLDER_SPECULATION,
+    *flags.SPECULATION_KEYS,
     *flags.IGNORED,
     *(entry.flag for entry in flags.UNSUPPORTED),
 ]
