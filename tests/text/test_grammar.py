@@ -86,18 +86,6 @@ def test_a_rejected_draft_leaves_no_mask_behind(real_folder, shape, known, rejec
     assert drafted.allowed(tokens) == plain.allowed(tokens) != stale
 
 
-def test_a_full_lexer_is_renewed_for_all_the_choices_that_share_it(tokenizer, monkeypatch):
-    monkeypatch.setitem(trial.BOUNDS, "max_lexer_states", 3000)
-    monkeypatch.setattr("stanchion.text.grammar.masks.REPLAYED_TOKENS", 100)
-    grammar = compiled(tokenizer, json={"type": "string", "maxLength": 1000})
-    choices = [FollowsGrammar(grammar, 1 << EOS, False) for _ in range(3)]
-    tokens = [tokenizer.token_id(sign) for sign in '"' + "x" * 1000 + '"']
-    for length, token in enumerate(tokens):
-        assert all(choice.allowed(tokens[:length]) >> token & 1 for choice in choices)
-    assert members(choices[0].allowed(tokens[:-1])) == tokens[-1:]
-    assert 0 < grammar.renewals < len(choices) * 2 and grammar.dead_end is None
-
-
 @pytest.mark.parametrize(
     "text", ["The ferry", " e\u0301 </s> \x7f😀", "island " * 100, ""], ids=len
 )
@@ -152,7 +140,7 @@ def test_a_request_that_exhausts_its_lexer_leaves_the_grammar_whole_for_others(t
     (first, greedy), (_, running), tokens = new_request(), new_request(), []
     while allowed := greedy.allowed(tokens):
         tokens.append(chance.choice(members(allowed & ~(1 << EOS))))
-    assert "could not be followed" in str(first.dead_end) and first.renewals
+    assert "could not be followed" in str(first.dead_end)
     monkeypatch.delattr(subprocess, "run")  # its trial is not repeated
     for constraint in running, new_request()[1]:
         assert constraint.allowed(tokenizer.encode("x" * 30))

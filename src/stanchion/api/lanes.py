@@ -7,13 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from stanchion.text.grammar.compiler import QUICK_SECONDS
-
 T = TypeVar("T")
 
 BODY_SIZES = (4 << 10, 64 << 10, 1 << 20)  # that part the lanes
 IMAGE_SIZES = (16 << 20, 200 << 20)  # in bytes while they are decoded: small ones, photos, the rest
-GRAMMAR_SECONDS = (QUICK_SECONDS,)  # to compile one
+GRAMMAR_SECONDS = (0.05,)  # to compile one
 
 
 class Lane:

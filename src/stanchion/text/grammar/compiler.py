@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 64
 CATCH_UP_SECONDS = 0.05  # for the event loop, which needs several turns to answer a request
-QUICK_SECONDS = 0.05  # to compile a grammar that waits for no slow one, and that may be renewed
-MAX_RENEWALS = 16  # of one request's lexer; each leaves less room than the last
 FORCED_CHARS = 256  # a step needs only the first token, however long the text
 
 
@@ -119,7 +117,6 @@ class Grammar:
         self.dead_end: InvalidRequestError | None = None  # why it last allowed no token
         self._tried = compiler.tried(rules)
         self._start: LLMatcher | None = None  # to be copied and never advanced
-        self.renewals = 0
 
     @property
     def compile_seconds(self) -> float:
@@ -129,19 +126,6 @@ class Grammar:
     def compile(self) -> None:
         """Raises InvalidRequestError."""
         self._start = self._start or self._compiler.compile(self.rules, self._tried)
-        self._tried = self._tried or self._compiler.tried(self.rules)
-
-    def renew(self, renewals: int, cause: str) -> bool:
-        """Whether a matcher that was made after so many, and failed, should be made again.
-
-        A lexer keeps the states of every mask, those of rejected drafts and other choices too.
-        A new one needs only those of the text so far.
-        """
-        may_compile = self.compile_seconds < QUICK_SECONDS and self.renewals < MAX_RENEWALS
-        if renewals == self.renewals and "lexer error" in cause and may_compile:
-            self._start = self._compiler.compile(self.rules, self._tried)
-            self.renewals += 1
-        return renewals < self.renewals
 
     def check(self) -> None:
         """Raises what `compile` would, and holds no matcher."""

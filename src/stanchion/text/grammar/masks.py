@@ -14,8 +14,6 @@ from stanchion.types.request import Request
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
 
-REPLAYED_TOKENS = 1024  # at once
-
 
 class FollowsGrammar:
     """A constraint for one choice. `ends` is the bit set of the tokens that finish a reply."""
@@ -23,7 +21,6 @@ class FollowsGrammar:
     def __init__(self, grammar: Grammar, ends: int, ends_late: bool) -> None:
         self._grammar, self._ends, self._ends_late = grammar, ends, ends_late
         self._matcher: LLMatcher | None = None
-        self._lexer = 0  # the grammar's renewals when the matcher was made
         self._trail = Trail()
         self._free = array("i")  # lengths after which the grammar forced no text
         self.prepared = b""  # the matcher's bitmask, if that was made ahead
@@ -31,9 +28,6 @@ class FollowsGrammar:
     def allowed(self, generated: Sequence[int]) -> int:
         matcher = self.move_to(generated)
         bitmask, self.prepared = self.prepared or matcher.compute_bitmask(), b""
-        if matcher.is_error() and self._grammar.renew(self._lexer, matcher.get_error()):
-            self._matcher = None
-            bitmask = (matcher := self.move_to(generated)).compute_bitmask()
         if matcher.is_error():
             # Not raised, since only a draft may have come this way.
             self._grammar.note_dead_end(matcher.get_error())
@@ -56,11 +50,8 @@ class FollowsGrammar:
             kept = self._free[-1] if self._free else 0
             matcher = _rolled_back(matcher, consumed - kept) if matcher and kept else None
         if matcher is None:
-            matcher, kept, self._lexer = self._grammar.new_matcher(), 0, self._grammar.renewals
-        for start in range(kept, len(generated), REPLAYED_TOKENS):
-            if start > kept:
-                matcher.compute_bitmask()  # only this gives the lexer more fuel
-            matcher.consume_tokens(self._trail.tokens[start : start + REPLAYED_TOKENS].tolist())
+            matcher, kept = self._grammar.new_matcher(), 0
+        matcher.consume_tokens(self._trail.tokens[kept:].tolist())
         self._matcher = matcher
         return matcher
 
