@@ -38,11 +38,13 @@ def test_naming_the_target_as_the_model_means_its_mtp_head_if_it_has_one(head, t
         assert plan_of(folder, {"model": str(folder)} | more).draft.choice.method == method
 
 
-def test_a_draft_whose_learned_positions_end_before_the_context_is_refused(tiny, tmp_path):
+def test_a_split_draft_whose_learned_positions_end_before_the_context_is_refused(tiny, tmp_path):
     config = {"model": str(make_checkpoint(tmp_path, "gpt2", max_position_embeddings=32))}
-    plan_of(tiny, config, max_model_len=32)
+    plan_of(tiny, config)
+    config["draft_tensor_parallel_size"] = 2
+    plan_of(tiny, config, tensor_parallel_size=2, max_model_len=32)
     with pytest.raises(StartupError, match=f"draft {tmp_path} .* 32"):
-        plan_of(tiny, config)
+        plan_of(tiny, config, tensor_parallel_size=2)
 
 
 def test_a_quantization_alone_makes_the_target_draft_for_itself():
@@ -83,6 +85,8 @@ def test_a_bad_config_is_named(tiny, config, cause):
 def test_a_checkpoint_without_its_mtp_head_is_named(family):
     with pytest.raises(StartupError, match=r"method mtp cannot be used: .* lacks the tensor mtp"):
         start(family("qwen3.5")[0], {"method": "mtp"})
+    with pytest.raises(StartupError, match="cannot be used as an MTP head"):
+        start(family("qwen3.5")[0], {"method": "mtp", "model": str(family("qwen3.5")[0])})
 
 
 def test_a_draft_with_another_vocabulary_is_refused_by_name(tiny, tmp_path):

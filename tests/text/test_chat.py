@@ -229,12 +229,18 @@ def test_a_template_that_walks_a_schema_is_shown_what_pydantic_refers_to(tokeniz
     assert json.dumps(parameters) in shown_schema(tokenizer, parameters, printing)
 
 
-def test_references_that_multiply_are_shown_only_so_far(tokenizer):
-    levels = {
-        str(n): {"properties": {key: {"$ref": f"#/$defs/{n + 1}"} for key in "ab"}}
-        for n in range(40)
-    }
-    assert 1000 < len(shown_schema(tokenizer, levels["0"] | {"$defs": levels})) < 100_000
+def test_references_that_multiply_are_followed_to_one_depth_that_fits(tokenizer):
+    linked = {"type": "object", "properties": {n: {"$ref": f"#/$defs/{n}"} for n in "abcdefgh"}}
+    parameters = linked | {"$defs": dict.fromkeys("abcdefgh", linked)}
+    shown = shown_schema(tokenizer, parameters)
+    assert shown.count("object") == 1 + 8 and len(shown) < len(json.dumps(parameters))
+
+
+def test_a_schema_is_given_as_it_came_if_the_template_fails_on_what_it_refers_to(tokenizer):
+    flawed = {"type": "object", "properties": ["size"]}
+    parameters = {"properties": {"to": {"allOf": [{"$ref": "#/$defs/T"}]}}}
+    for target, wanted in ({"type": "string"}, "(to string)[Q]"), (flawed, "(to )[Q]"):
+        assert shown_schema(tokenizer, parameters | {"$defs": {"T": target}}).endswith(wanted)
 
 
 def test_text_beside_a_call_takes_no_turn_that_would_drop_the_reasoning(tokenizer):

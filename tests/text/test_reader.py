@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stanchion.text.formats.plan import Calls, ReplyPlan, Tool
+from stanchion.text.formats.reader import ReplyReader
 from stanchion.text.formats.table import REASONING_PARSERS, TOOL_PARSERS
 from tests.text.check_templates import calls_in, read
 
@@ -67,6 +69,7 @@ ANALYSIS = "<|channel|>analysis<|message|>a<|end|><|start|>assistant"
             [("call", "f"), ("arguments", '{"a b": {"First Name": 1, "c": true}}')],
         ),
         (HARMONY, "<|channel|>", []),
+        (HARMONY, "<|channel|>commentary to=functions.f <|constrain|>", []),
         (HARMONY, f"{ANALYSIS}<|channel|>fi", [("reasoning", "a")]),
         (
             HARMONY,
@@ -106,6 +109,18 @@ def test_a_reply_is_sorted_alike_wherever_it_is_split(plan, text, wanted):
 )
 def test_what_is_not_a_sound_call_stays_content(plan, text):
     assert read(plan, text) == [("content", text)]
+
+
+@pytest.mark.parametrize("parser", TOOL_PARSERS)
+def test_no_stop_is_allowed_from_a_strict_calls_name_to_its_last_value(parser):
+    plan = planned(parser, start="after reasoning", is_enforced=True)
+    text, reader = plan.format.calls[0].write([("f", {"a": "Oslo"})]), ReplyReader(plan, True)
+    held = []
+    for character in text + " Then":
+        held.append(reader.is_in_live_call)
+        reader.feed(character)
+    name = re.search(r"\bf\b", text).end()
+    assert not held[0] and all(held[name + 1 : text.index("Oslo") + 5]) and not held[-1]
 
 
 def test_a_call_within_reasoning_is_none_while_a_grammar_waits_for_the_closer():

@@ -32,7 +32,8 @@ def naming(choice: DraftChoice) -> Iterator[None]:
         yield
     except StartupError as error:
         name = choice.model or f"for the speculative method {choice.method}"
-        raise StartupError(f"the draft {name} cannot be used: {error}") from None
+        use = " as an MTP head" if choice.model and choice.method == "mtp" else ""
+        raise StartupError(f"the draft {name} cannot be used{use}: {error}") from None
 
 
 def build_draft(

@@ -7,7 +7,7 @@ from stanchion.checkpoint.matrices import Format
 from stanchion.ops import Call, Embed, Linear
 
 
-class Origins(Protocol):
+class MatrixSource(Protocol):
     def format(self, linear: Linear) -> Format: ...
 
     def origin(self, linear: Linear) -> Hashable:
@@ -15,7 +15,7 @@ class Origins(Protocol):
 
 
 def shared_matrices(
-    draft: Sequence[Call], own: Origins, target: Sequence[Call], theirs: Origins
+    draft: Sequence[Call], own: MatrixSource, target: Sequence[Call], theirs: MatrixSource
 ) -> dict[Linear, Linear]:
     """The target's for each of the draft's that has one. The calls are one rank's."""
     held = {theirs.origin(linear): linear for linear in _single_matrices(target)}

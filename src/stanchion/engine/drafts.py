@@ -41,7 +41,9 @@ class DraftPlan:
             if other:
                 other.check_kind()
                 self.repository = other
-                self.values = read_config(other.folder, config.max_model_len or target.max_length)
+                # Past its learned positions it fails, and a split one then restarts the workers.
+                length = target.max_length if choice.tensor_size > 1 else None
+                self.values = read_config(other.folder, config.max_model_len or length)
             choice = replace(choice, method=choice.method or self._likely_method(choice))
             if choice.tensor_size not in (1, config.tensor_parallel_size):
                 raise StartupError("draft_tensor_parallel_size must be 1, or the target's")

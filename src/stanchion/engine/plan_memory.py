@@ -12,7 +12,7 @@ from stanchion.checkpoint.identity import open_model
 from stanchion.checkpoint.matrices import FLOAT32, Format
 from stanchion.checkpoint.precision import settle
 from stanchion.checkpoint.quantise import format_at_load
-from stanchion.checkpoint.sharing import Origins, shared_matrices
+from stanchion.checkpoint.sharing import MatrixSource, shared_matrices
 from stanchion.cluster.merge import merge_devices
 from stanchion.engine.drafts import DraftPlan
 from stanchion.engine.plan import LaunchPlan
@@ -54,7 +54,7 @@ class PlannedWeights:
 
 def forecast(plan: LaunchPlan, identity: Identity | None) -> Forecast:
     config, model = plan.config, plan.model
-    weights: Origins = PlannedWeights(plan)
+    weights: MatrixSource = PlannedWeights(plan)
     if identity is None:
         identity = Identity("", plan.values, (), "", "", model.overflows_float16)
     else:
@@ -78,7 +78,7 @@ def forecast(plan: LaunchPlan, identity: Identity | None) -> Forecast:
     return Forecast(model, worker, merge_devices(devices))
 
 
-def _alone(model: Model, weights: Origins, worker: WorkerConfig) -> Device:
+def _alone(model: Model, weights: MatrixSource, worker: WorkerConfig) -> Device:
     """One rank's report, but for its room."""
     calls = rank_program(model, worker.rank).calls
     size = _weight_bytes(calls, weights, worker)
@@ -100,7 +100,9 @@ def _alone(model: Model, weights: Origins, worker: WorkerConfig) -> Device:
     )
 
 
-def _with_draft(share: DraftShare, own: Origins, theirs: Origins, worker: WorkerConfig) -> Device:
+def _with_draft(
+    share: DraftShare, own: MatrixSource, theirs: MatrixSource, worker: WorkerConfig
+) -> Device:
     device = _alone(share.target, theirs, worker)
     calls = rank_program(share.target, worker.rank).calls
     size = _weight_bytes(share.calls, own, worker)
@@ -115,13 +117,13 @@ def _with_draft(share: DraftShare, own: Origins, theirs: Origins, worker: Worker
     )
 
 
-def _open_draft(plan: DraftPlan, target: Model, identity: Identity) -> tuple[Model, Origins]:
+def _open_draft(plan: DraftPlan, target: Model, identity: Identity) -> tuple[Model, MatrixSource]:
     if identity.files and plan.repository.has_weights:
         return open_draft(plan.identify(identity), identity, target)
     return plan.model, PlannedWeights(plan)
 
 
-def _weight_bytes(calls: list[Call], weights: Origins, worker: WorkerConfig) -> int:
+def _weight_bytes(calls: list[Call], weights: MatrixSource, worker: WorkerConfig) -> int:
     absorbed = {call.op.expand for call in calls if isinstance(call.op, LatentAttention)}
     # A tied head is the embedding's matrix.
     linears = {(linear.parts, linear.gated): linear for linear in costs.weights(calls, Linear)}

@@ -98,10 +98,11 @@ class ChatFormat:
                 "continue_final_message",
             )
         dialect = self.dialects[name]
-        try:
-            variables = _variables(chat, dialect)
-        except RecursionError:
-            raise InvalidRequestError("a tool's schema is nested too deeply", "tools") from None
+        variables = _variables(chat, dialect)
+        is_respelled = chat.tools and dialect.needs_plain_schemas
+        if is_respelled and not self._probers[name].render(dialect, probes.QUESTION, **variables):
+            # It may fail on a flaw in what it would not have been shown.
+            variables = _variables(chat, replace(dialect, needs_plain_schemas=False))
         attached, image = list[Attachment](), placeholder.spelling if placeholder else ""
         messages = normalise(chat.messages, attached if placeholder else None)
         messages = self._with_unshown(messages, variables, name)

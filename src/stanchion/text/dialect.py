@@ -11,7 +11,7 @@ from stanchion.text.formats.marks import Mark
 from stanchion.text.formats.regions import CallFormat
 from stanchion.text.formats.table import NINE_CHARACTERS
 from stanchion.text.messages import ChatMessage, gather_instructions, paragraphs
-from stanchion.text.tool_schemas import PlainSchemas, ToolSpec, whole_tool, with_single_types
+from stanchion.text.tool_schemas import ToolSpec, plain_tool, whole_tool, with_single_types
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,8 +103,8 @@ class Dialect:
         return spelled
 
     def spell_tools(self, tools: Sequence[ToolSpec]) -> Sequence[ToolSpec]:
+        tools = list(map(plain_tool, tools)) if self.needs_plain_schemas else tools
         tools = list(map(whole_tool, tools)) if self.needs_whole_tools else tools
-        tools = list(map(PlainSchemas().tool, tools)) if self.needs_plain_schemas else tools
         return list(map(with_single_types, tools)) if self.needs_single_types else tools
 
 

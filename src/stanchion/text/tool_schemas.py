@@ -5,16 +5,19 @@ Only the prompt changes. A grammar enforces the schema as the client wrote it.
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from stanchion.text.grammar.lark import TooLargeError
 from stanchion.text.grammar.schema import Schema, resolve, with_children
 
 ToolSpec = Mapping[str, Any]
 
 NO_PARAMETERS = {"type": "object", "properties": {}}
 NULL = {"type": "null"}
-INLINED_CHARS = 1 << 18  # for one request, since a few references can expand without end
+GROWTH, DEEPEST = 4, 8  # of a schema whose references are written out: in size, and in levels
 
 
 def with_single_types(node: Any) -> Any:
@@ -36,32 +39,48 @@ def whole_tool(tool: ToolSpec) -> ToolSpec:
     return {**tool, "function": {**function, **whole}}
 
 
-class PlainSchemas:
-    """For templates that walk a schema, and know neither pydantic's `$ref` nor its `anyOf`."""
+def plain_tool(tool: ToolSpec) -> ToolSpec:
+    """For templates that walk a schema, and know neither pydantic's `$ref` nor its `anyOf`.
 
-    def __init__(self) -> None:
-        self._room = INLINED_CHARS
+    Types that refer to each other multiply, so references are followed only as deep as fits.
+    """
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("parameters"), Mapping):
+        return tool
+    root = plain = function["parameters"]
+    own = {key: value for key, value in root.items() if key not in ("$defs", "definitions")}
+    room = GROWTH * len(str(root))
+    with suppress(TooLargeError, RecursionError):
+        for depth in range(DEEPEST + 1):
+            plain = _Inliner(root, depth, room).plain(("#",), own)
+            if "$ref" not in str(plain):
+                break
+    return {**tool, "function": {**function, "parameters": plain}}
 
-    def tool(self, tool: ToolSpec) -> ToolSpec:
-        function = tool.get("function") if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("parameters"), Mapping):
-            return tool
-        root = function["parameters"]
-        own = {key: value for key, value in root.items() if key not in ("$defs", "definitions")}
-        return {**tool, "function": {**function, "parameters": self._plain(root, ("#",), own)}}
 
-    def _plain(self, root: Schema, within: tuple[str, ...], node: Schema) -> Schema:
+@dataclass(slots=True)
+class _Inliner:
+    root: Schema
+    depth: int  # in references
+    room: int  # for what they point to, in characters
+
+    def plain(self, within: tuple[str, ...], node: Schema) -> Schema:
         """`within` has the references that led here, which a recursive type meets again."""
-        rest = dict(node)
-        target = resolve(reference := rest.pop("$ref", None), root)
-        if isinstance(target, Mapping) and reference not in within and self._room > 0:
-            self._room -= len(str(target))
-            return self._plain(root, (*within, reference), {**target, **rest})
-        if isinstance(pair := node.get("anyOf"), list) and len(pair) == 2 and NULL in pair:
-            other, rest = pair[pair[0] == NULL], {k: v for k, v in node.items() if k != "anyOf"}
-            if isinstance(other, Mapping):
-                return self._plain(root, within, {**other, **rest, "nullable": True})
-        plain = with_children(node, partial(self._plain, root, within))
+        target = resolve(reference := node.get("$ref"), self.root)
+        rest = {key: node[key] for key in node if key not in ("$ref", "anyOf", "allOf")}
+        if isinstance(target, Mapping) and reference not in within and len(within) <= self.depth:
+            self.room -= len(str(target))
+            if self.room < 0:
+                raise TooLargeError
+            return self.plain((*within, str(reference)), {**target, **rest})
+        if isinstance(branches := node.get("anyOf", node.get("allOf")), list):
+            others = [branch for branch in branches if branch != NULL]
+            if len(others) == 1 and isinstance(others[0], Mapping):
+                nullable = {"nullable": True} if NULL in branches else {}
+                return self.plain(within, {**others[0], **rest, **nullable})
+        plain = with_children(node, partial(self.plain, within))
+        if plain.get("type") == "object":  # or Gemma 4's takes its keywords for properties
+            plain.setdefault("properties", {})
         # gpt-oss's joins a choice's default to other text.
         if plain.keys() & {"enum", "oneOf"} and not isinstance(plain.get("default", ""), str):
             plain["default"] = json.dumps(plain["default"], default=str)

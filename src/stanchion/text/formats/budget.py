@@ -53,6 +53,6 @@ class ThinkingBudget:
             return True
         start = self._tokenizer.spell(self._trail.tokens[:OPENING_TOKENS])
         text, whole = start.decode(errors="replace").lstrip(), self._opener.spellings
-        # A reader needs no newline after the opener, but a grammar does.
+        # An opener may end in a newline, which its pattern can do without but a grammar cannot.
         is_partial = any(full != text and full.startswith(text) for full in whole)
         return not is_partial and self._opener.regex.match(text) is not None

@@ -52,7 +52,7 @@ class ReplyReader:
 
     def __init__(self, plan: ReplyPlan, is_constrained: bool = False) -> None:
         self.is_thinking = plan.start == "reasoning"
-        self._call: CallPieces | None = None  # whose arguments are being read
+        self._is_in_call = False  # from its opener to the end of its arguments
         self._plan, self._is_constrained = plan, is_constrained
         formats = plan.format.calls if plan.calls else ()
         self._formats = formats[:1] if plan.calls and plan.calls.has_grammar else formats
@@ -68,8 +68,11 @@ class ReplyReader:
 
     @property
     def is_in_live_call(self) -> bool:
-        """Part of it has been passed on, so to stop here would leave the client a broken call."""
-        return bool(self._call and self._call.is_live and self._call.name)
+        """It is passed on as it comes, so to stop here would leave the client a broken call."""
+        if not (self._plan.calls and self._plan.calls.has_grammar):
+            return False
+        leads = (mark.lead for f in self._formats for mark in (f.first_mark, f.opener))
+        return self._is_in_call or any(lead and lead in self._cursor.rest for lead in leads)
 
     def feed(self, text: str) -> list[Piece]:
         if self._reading is None:
@@ -87,7 +90,6 @@ class ReplyReader:
         """For a text that is given up. Its reading refers to it, and would keep it in memory."""
         if self._reading:
             self._reading.close()
-        self._call = None
 
     def _read(self) -> Reading[None]:
         cursor, start, format_ = self._cursor, self._plan.start, self._plan.format
@@ -129,8 +131,8 @@ class ReplyReader:
                 self._prose((yield from self._read_calls(calls)))
                 return True
         if format_.content and cursor.is_whole:  # a header that was cut is no one's text
-            openers = (region.opener.regex for region in format_.regions)
-            if any(opener.fullmatch(cursor.rest, partial=True) for opener in openers):
+            openers = [r.opener for r in format_.regions] + [c.opener for c in format_.calls]
+            if any(opener.regex.fullmatch(cursor.rest, partial=True) for opener in openers):
                 return bool(cursor.advance(len(cursor.rest)))
         return False
 
@@ -174,9 +176,9 @@ class ReplyReader:
         opened = yield from cursor.take(format_.opener)
         if opened is None or calls is None:
             return False
-        self._call = call = CallPieces(calls, opened.groupdict(), self._add_to_call)
+        call, self._is_in_call = CallPieces(calls, opened.groupdict(), self._add_to_call), True
         is_whole = (yield from format_.syntax.read(cursor, call)) and call.is_sound()
-        self._call = None
+        self._is_in_call = False
         is_closed = is_whole and (yield from self._read_closer(format_))
         if is_whole and (is_closed or not format_.syntax.needs_closer):
             for piece in call.held:
