@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
+import transformers
 
 from stanchion.checkpoint.identity import identify
 from stanchion.engine.plan import LaunchPlan
+from stanchion.text.tokenizer import Tokenizer
 from stanchion.types.config import EngineConfig
 from stanchion.types.errors import StartupError
 from tests.support.tiny import edit_json, edit_tensors
@@ -65,6 +67,35 @@ def test_older_folders_are_read(folder):
 def test_flags_that_cannot_work_are_refused(embedder, flags, message):
     with pytest.raises(StartupError, match=message):
         plan(embedder, **flags)
+
+
+@pytest.mark.parametrize(
+    ("file", "setting", "warning"),
+    [
+        ("sentence_bert_config.json", {"modality_config": {"message": {}}}, "as a user's message"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {}}}, "processing_kwargs"),
+        ("config_sentence_transformers.json", {"truncate_dim": 8}, "set dimensions"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "adds a prompt"),
+    ],
+)
+def test_what_only_the_library_would_do_is_named(folder, caplog, file, setting, warning):
+    plan(folder)
+    assert "sentence-transformers" not in caplog.text
+    edit_json(folder / file, **setting)
+    plan(folder)
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize("rule", ["do_lower_case", "strip_accents", "tokenize_chinese_chars"])
+def test_the_tokenizers_config_overrules_its_file_as_in_transformers(folder, rule):
+    text, found = "The café, 港口a", []
+    for value in False, True:
+        edit_json(
+            folder / "tokenizer_config.json", tokenizer_class="BertTokenizer", **{rule: value}
+        )
+        found.append(Tokenizer(folder).encode(text))
+        assert found[-1] == transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+    assert found[0] != found[1]
 
 
 def test_a_language_model_needs_more_to_pool(tiny):

@@ -76,7 +76,7 @@ def test_truncation_keeps_the_special_tokens(embedding):
         ({}, "either input or messages"),
         ({"input": []}, "input is empty"),
         ({"input": [[]]}, "at least one token"),
-        ({"input": ["a", None]}, "input must be a list"),
+        ({"input": ["a", None]}, "input[1] is null"),
         ({"input": "\ud800"}, "lone surrogate"),
         ({"input": [333]}, "in the vocabulary"),
         ({"input": ["a", STORY * 9]}, "is 200 tokens, but input[1] has"),
@@ -134,6 +134,14 @@ def test_each_side_may_have_its_own_limit(reranking):
     assert (
         cut["data"] == reranking.ok("/score", queries="Who", documents=["The ferry", "A"])["data"]
     )
+
+
+def test_a_limit_holds_after_a_start_that_has_few_tokens(reranking):
+    documents = [" " * 5000 + STORY, "The ferry"]
+    padded, short = reranking.ok("/score", queries="Who", items=documents, max_tokens_per_doc=8)[
+        "data"
+    ]
+    assert padded["score"] == short["score"]
 
 
 def test_a_class_has_its_label_and_its_activation(reranking):

@@ -56,6 +56,7 @@ class SentenceFiles:
             text = _settings(folder, path.name)
             files.max_length = text.optional_size("max_seq_length")
             files.lower_case = text.get("do_lower_case", bool, False)
+            _warn_of_unapplied(settings, text, files.is_cross_encoder)
         modules = _modules(folder)
         if not modules and (unlisted := sorted(folder.glob(MODULE_SETTINGS))):
             log.warning(
@@ -85,6 +86,23 @@ class SentenceFiles:
         else:
             keys = ["true_token_id", *["false_token_id"] * ("false_token_id" in config)]
             self.answers = [config.get(key, int) for key in keys]
+
+
+def _warn_of_unapplied(settings: ModelConfig, text: ModelConfig, is_cross_encoder: bool) -> None:
+    """As in vLLM, a text is embedded as it is sent. The library does more with these set."""
+    is_chat = "message" in text.get("modality_config", dict, {}) and not is_cross_encoder
+    for is_set, does, remedy in (
+        (is_chat, "puts each text in the chat template", "send it as a user's message"),
+        ("default_prompt_name" in settings, "adds a prompt", "write it into each text"),
+        ("truncate_dim" in settings, "cuts its vectors", "set dimensions"),
+        (
+            "text" in text.get("processing_kwargs", dict, {}),
+            "has processing_kwargs",
+            "set --max-model-len and truncate_prompt_tokens",
+        ),
+    ):
+        if is_set:
+            log.warning("For this model sentence-transformers %s; to match it, %s", does, remedy)
 
 
 def lists_pooling(folder: Path) -> bool:

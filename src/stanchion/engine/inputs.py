@@ -68,11 +68,14 @@ class Inputs:
             return self._encoded(checks.text(field, text), side, field, encode)
 
         for index, given in enumerate(inputs):
+            name = f"{field}[{index}]" if len(inputs) > 1 else field
             if isinstance(given, Pair):
                 layout, parts = self._pair, list(map(tokens, self._texts(given)))
             elif isinstance(given, str):
                 layout = self._single if add_special_tokens else BARE
                 parts = [tokens(given)]
+            elif given is None:
+                raise InvalidRequestError(f"{name} is null; give a text or token ids", field)
             else:
                 layout, parts = self._unwrap(checks.items(field, given), field)
             fixed = len(layout) - len(parts)
@@ -81,7 +84,6 @@ class Inputs:
                     wanted = f"at least {len(layout)}, to leave room beside the special tokens"
                     raise checks.refuse("truncate_prompt_tokens", wanted, keep)
                 parts = _truncated(parts, keep - fixed, side)
-            name = f"{field}[{index}]" if len(inputs) > 1 else field
             self._check_length(fixed + sum(map(len, parts)), name, field)
             yield self._lay_out(layout, parts, field)
 

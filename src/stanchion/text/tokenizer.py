@@ -14,6 +14,12 @@ from stanchion.text.vocabularies import BYTE_OF, READERS, read_vocabulary, split
 from stanchion.types.errors import StartupError
 
 FILES = (*READERS, "merges.txt", "tokenizer_config.json", "special_tokens_map.json")
+# Keys of tokenizer_config.json, and what the library's normaliser calls them.
+BERT_RULES = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 SPECIAL_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -89,6 +95,10 @@ class Tokenizer:
         elif name == "GPT2Tokenizer":
             backend.normalizer = None
             backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+        elif name == "BertTokenizer" and isinstance(backend.normalizer, normalizers.BertNormalizer):
+            for key, rule in BERT_RULES.items():
+                if isinstance(stated := self.config.get(key), bool):
+                    setattr(backend.normalizer, rule, stated)
         elif name == "LlamaTokenizer" and not self._byte_level:
             scheme = "always" if self.config.get("legacy") else "first"
             backend.normalizer = None

@@ -6,10 +6,10 @@ from stanchion.api.encoding import Json
 from stanchion.api.pooling.common import PoolingBody, PoolingResponder, listed
 from stanchion.api.pooling.tasks import Scores
 from stanchion.api.served import ServedModel
-from stanchion.types import checks
+from stanchion.types import checks, limits
 from stanchion.types.errors import InvalidRequestError
 
-LONG_TOKEN = 32  # characters. It bounds what is tokenised to find a cut.
+LONG_TOKEN = 32  # characters. So many for each token are tokenised first, to find a cut.
 # vLLM has had each of these names for the two sides.
 SIDES = [("queries", "documents"), ("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2")]
 
@@ -76,8 +76,13 @@ def _clipped(model: ServedModel, texts: list[str], field: str, most: int) -> lis
     most = min(checks.integer(field, most, 0), model.engine.admission.max_length)
 
     def clip(text: str) -> str:
-        starts = model.engine.text.tokenizer.offsets(text[: LONG_TOKEN * (most + 1)], False)
-        return text[: starts[most]] if len(starts) > most else text
+        size = LONG_TOKEN * (most + 1)
+        # WordPiece makes one token of an inline image, and none of padding.
+        while len(starts := model.engine.text.tokenizer.offsets(text[:size], False)) <= most:
+            if size >= min(len(text), limits.MAX_TOKENIZE_CHARS):
+                return text
+            size *= 2
+        return text[: starts[most]]
 
     return list(map(clip, texts)) if most else texts
 
