@@ -102,6 +102,7 @@ def with_scans(count):
         (b"", "it is empty"),
         (b"\0\0\0\x18ftypheic" + bytes(40), "it is HEIC"),
         (b"\0\0\0\x18ftypisom" + bytes(40), "it is video"),
+        (b"\0\0\0\x14ftypjp2 " + bytes(40), "it is JPEG 2000"),
         (b'<?xml version="1.0"?><svg/>', "it is SVG"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "unknown kind"),
         (png_of_size(9000, 8000), "9000 by 8000 pixels; the limit"),
@@ -146,3 +147,17 @@ def test_base64_may_be_wrapped_escaped_or_unpadded():
         text.replace("+", "-").replace("/", "_"),
     ]:
         assert read_url(f"{head},{spelled}", None, 0) == data
+
+
+@pytest.mark.parametrize("mode, value", [("I", 200), ("I", 200 * 257), ("I;16", 200 * 257)])
+def test_wide_integers_keep_their_brightness(mode, value):
+    assert StoredImage(Image.new(mode, (2, 2), value)).decode().getpixel((0, 0)) == (200,) * 3
+
+
+def test_an_image_whose_file_is_closed_is_named(tmp_path):
+    Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as unread, Image.open(tmp_path / "a.png") as loaded:
+        loaded.load()
+    assert StoredImage(loaded).decode().size == (2, 2)
+    with pytest.raises(InvalidRequestError, match="its file was closed"):
+        StoredImage(unread)

@@ -208,6 +208,14 @@ def test_factors_that_do_not_fit_are_refused(family, tmp_path, shapes, cause, mo
         read_adapter(tmp_path, build_model(read_config(family("gemma4-moe")[0])), max_rank=16)
 
 
+def test_a_parameter_that_lies_inputs_first_is_adapted_as_peft_does(family, tmp_path):
+    base, parameters = family("gpt2")[0], ["attn.c_proj.weight", "c_fc.weight"]
+    wanted = make_adapter(base, tmp_path, target_modules=[], target_parameters=parameters)(IDS)
+    engine = Offline(base, "float32", threads=1, adapter_slots=1)
+    assert largest_gap(scores(engine, read(base, tmp_path)), wanted) < 1e-3
+    assert largest_gap(scores(engine, None), wanted) > 0.01
+
+
 def test_an_adapter_of_another_model_is_refused(tiny, family, tmp_path):
     make_adapter(tiny, tmp_path)
     with pytest.raises(StartupError, match="trained on another model"):

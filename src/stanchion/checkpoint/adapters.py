@@ -62,7 +62,7 @@ def read_adapter(
             raise StartupError(f"it adapts {stored}, {_why_not(name, known)}")
         key, target = _choose(config, stored, targets[name])
         rank = len(a.shape) and a.shape[0] // len(target.matrices)
-        turnings = target.turnings(config.get("peft_version"))
+        turnings = target.turnings(config.get("peft_version"), key.endswith(f".{WEIGHT}"))
         if not (fitting := [t for t in turnings if target.shapes(rank, t) == (a.shape, b.shape)]):
             count = f" for each of {len(target.matrices)} experts" if target.is_fused else ""
             raise StartupError(

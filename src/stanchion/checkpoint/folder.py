@@ -73,7 +73,7 @@ def refuse_file(path: Path) -> NoReturn:
         if file.read(4) == b"GGUF":  # Ollama's files are named by their hashes
             raise StartupError(f"{path} is {GGUF}")
     if path.name.startswith("adapter_"):
-        raise StartupError(f"{path} is from {ADAPTER}")
+        raise StartupError(f"{path} is from {ADAPTER}, by its folder")
     raise StartupError(f"{path} is a file; give the folder that holds config.json")
 
 

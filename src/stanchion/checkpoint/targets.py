@@ -18,7 +18,7 @@ class Target(NamedTuple):
     inputs: int
     matrices: Sequence[Mapping[str, int]]  # one, or one for each expert: its modules' outputs
     is_fused: bool = False
-    inputs_first: bool = False  # transformers holds it as [experts, inputs, outputs]
+    inputs_first: bool = False  # transformers holds each matrix as [inputs, outputs]
 
     @property
     def outputs(self) -> int:
@@ -29,13 +29,13 @@ class Target(NamedTuple):
         read, written = (self.outputs, self.inputs) if is_turned else (self.inputs, self.outputs)
         return (rank * len(self.matrices), read), (written, rank * len(self.matrices))
 
-    def turnings(self, peft_version: object) -> list[bool]:
+    def turnings(self, peft_version: object, is_parameter: bool) -> list[bool]:
         """The likelier first. Shapes cannot tell them apart where a matrix is square.
 
         PEFT 0.18 took every fused tensor to have its inputs first, and 0.19.0 turned them all.
         """
         if not self.is_fused:
-            return [False]
+            return [is_parameter and self.inputs_first]  # only a module knows which way it lies
         version = re.findall(r"\d+", str(peft_version))[:3]
         is_turned = version == ["0", "19", "0"] or (
             version[:2] == ["0", "18"] and not self.inputs_first
@@ -62,7 +62,8 @@ def find_targets(calls: Iterable[Call]) -> dict[str, dict[str, Target]]:
     for call in (call for call in calls if not isinstance(call.op, Embed)):
         for linear in costs.weights([call], Linear):
             for part in linear.parts:
-                targets[part.name] = {WEIGHT: Target(linear.inputs, [{part.name: part.outputs}])}
+                whole = Target(linear.inputs, [{part.name: part.outputs}], False, part.transposed)
+                targets[part.name] = {WEIGHT: whole}
         if isinstance(op := call.op, ExpertLinear | MixExperts):
             first, part = op.experts[0], op.experts[0].parts[0]
             up = "gate_up_proj" if first.gated else "up_proj"

@@ -5,6 +5,7 @@ import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH, TiffImageFile
@@ -26,6 +27,7 @@ OTHER_FILES = {
     b"<!DOCTYPE html": "a web page",
     b"ftypM4A": "audio",
     b"WAVEfmt": "audio",
+    b"ftypjp2": "JPEG 2000",
     b"ftyp": "video",
     b"\x1a\x45\xdf\xa3": "video",
 }
@@ -92,7 +94,8 @@ def _reading() -> Iterator[None]:
     except Image.DecompressionBombError:
         raise InvalidRequestError(f"it is too large; {TOO_LARGE}") from None
     except Exception as error:  # decoders meet a damaged file with any kind of error
-        raise InvalidRequestError(f"it is damaged: {error!s:.200}") from None
+        cause = f": {error!s:.200}" if str(error) else ", or its file was closed before it was read"
+        raise InvalidRequestError(f"it is damaged{cause}") from None
 
 
 def _checked_cost(image: Image.Image, source: bytes | Image.Image) -> tuple[int, int]:
@@ -144,7 +147,9 @@ def _in_rgb(image: Image.Image) -> Image.Image:
     image.load()
     if image.mode == "F":
         raise InvalidRequestError("its pixels are floats, with no fixed range; send 8 or 16 bits")
-    if image.mode.startswith("I"):  # Pillow's conversion would clip these to white
+    # Pillow's conversion would clip these to white. Plain `I` is also what it widens 8 bits to.
+    is_wide = image.mode == "I" and cast(int, image.getextrema()[1]) > 255
+    if is_wide or image.mode.startswith("I;"):
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
     if image.has_transparency_data:
         white = Image.new("RGB", image.size, "white")
