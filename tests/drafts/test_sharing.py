@@ -47,7 +47,7 @@ def test_a_head_holds_only_the_tables_that_the_target_lacks(head, drafting, name
 @pytest.mark.parametrize(
     "grid, ranks, wanted",
     [(Grid(2), 2, {EMBEDDING, HEAD}), (Grid(2), 1, set()), (Grid(1, 2), 1, {HEAD})],
-    ids=str,
+    ids=["split alike", "on one rank", "on the last stage"],
 )
 def test_a_rank_lends_only_the_rows_that_it_holds(head, drafting, grid, ranks, wanted):
     _, folder, config = head("deepseek-v3")
