@@ -40,15 +40,18 @@ def members(bits):
         {"json_object": True},
         {"regex": "(the|an?)( [a-z]{1,3}){0,4}"},
         {"grammar": 'start: word word\nword[stop=","]: /[a-c]*/'},
+        {"grammar": 'start: ("A: " x)+\nx[max_tokens=4]: %json {"type": "object"}'},
+        {"grammar": 'start: (/[a-c]/ "," <[100]> /[0-9]/)+'},
     ],
-    ids=["json", "regex", "without rollback"],
+    ids=["json", "regex", "without rollback", "a nested limit", "a forced id"],
 )
 def test_a_mask_depends_only_on_the_tokens_before_it(tiny, shape):
     grammar, chance = compiled(Tokenizer(tiny), **shape), random.Random(0)
     wanderer, tokens = FollowsGrammar(grammar, 1 << EOS, False), []
     for _ in range(400):
         allowed = wanderer.allowed(tokens)
-        assert allowed == FollowsGrammar(grammar, 1 << EOS, False).allowed(tokens)
+        solo = FollowsGrammar(grammar, 1 << EOS, False)
+        assert allowed == [solo.allowed(tokens[:n]) for n in range(len(tokens) + 1)][-1]
         tokens = [*tokens, chance.choice(members(allowed))]
         if tokens[-1] == EOS or chance.random() < 0.15:
             tokens = tokens[: -chance.randint(1, 4)]

@@ -48,10 +48,13 @@ class FollowsGrammar:
         if kept < consumed:
             del self._free[bisect_right(self._free, kept) :]
             kept = self._free[-1] if self._free else 0
-            matcher = _rolled_back(matcher, consumed - kept) if matcher and kept else None
+            may_roll_back = kept and not self._grammar.rules.names_tokens
+            matcher = _rolled_back(matcher, consumed - kept) if matcher and may_roll_back else None
         if matcher is None:
             matcher, kept = self._grammar.new_matcher(), 0
-        matcher.consume_tokens(self._trail.tokens[kept:].tolist())
+        for token in self._trail.tokens[kept:]:
+            matcher.compute_ff_bytes()  # as each mask did: a rule's max_tokens counts from there
+            matcher.consume_token(token)
         self._matcher = matcher
         return matcher
 

@@ -34,6 +34,11 @@ class Rules:
     answer: str
     field: str  # to name in errors
 
+    @property
+    def names_tokens(self) -> bool:
+        """By id, as <[100]>. llguidance 1.9 takes back too few bytes for one that it forced."""
+        return self.answer_format in ("lark", "gbnf") and "<[" in self.answer
+
 
 def rules_for(shape: StructuredOutputsParams | None, plan: ReplyPlan, field: str) -> Rules | None:
     """None if the reply may be any text."""
