@@ -236,7 +236,7 @@ def test_another_file_with_the_name_of_a_retry_is_left_alone(batch, kind):
         assert not batch("-o", str(other), "--seed", "1")
     before = other.read_bytes()
     assert not batch() and len(rows(target)) == 3 and other.read_bytes() == before
-    assert "is another file" in batch("--retry-errors") and other.read_bytes() == before
+    assert "move or delete that" in batch("--retry-errors") and other.read_bytes() == before
 
 
 def test_results_outlast_an_overwrite_that_fails_to_start(batch):
@@ -265,14 +265,3 @@ def test_vllms_flags_and_urls_are_taken_or_named(batch):
     assert "--enable-metrics is a flag of vLLM's" in batch("--enable-metrics")
     for flag in "-i", "-o":
         assert "does not read or write URLs" in batch(flag, "http://127.0.0.1:0/a.jsonl")
-
-
-def test_a_dash_is_a_standard_stream(tiny, tmp_path):
-    result = subprocess.run(
-        command(tiny, "-", "-"),
-        input=line("a", prompt="x").encode(),
-        capture_output=True,
-        cwd=tmp_path,
-        timeout=300,
-    )
-    assert json.loads(result.stdout)["custom_id"] == "a" and not list(tmp_path.iterdir())

@@ -54,7 +54,6 @@ def test_new_and_old_speculation_flags_keep_their_own_defaults(flags, wanted):
         ("--dtype int8", "dtype"),
         ('--speculative-config {"method":"eagle","num_speculative_tokens":2}', "ngram"),
         ("--speculative-model [ngram]", "num_speculative_tokens"),
-        ("--spec-method mtp -sc.method ngram", "both set the speculative method"),
         ("--max-modle-len 8", "did you mean --max-model-len"),
         ("--max-num 8", "could be any of"),
         ("--port", "--port needs one value"),
@@ -181,20 +180,24 @@ def from_file(tmp_path):
     return read_file
 
 
-def test_later_files_win_and_a_file_wins_over_those_that_it_names(tmp_path):
-    (tmp_path / "base.yaml").write_text("api-key: k\nport: 1\nseed: 1\nconfig: first.yaml")
-    (tmp_path / "first.yaml").write_text("port: 2\nconfig: base.yaml\nthreads: 2")
+def test_later_files_win_and_a_file_that_names_another_gets_a_warning(tmp_path, caplog):
+    (tmp_path / "first.yaml").write_text("api-key: k\nconfig: absent.yaml\nthreads: 2")
     (tmp_path / "second.yaml").write_text("threads: 3")
     settings = read(f"m --config {tmp_path}/first.yaml --config {tmp_path}/second.yaml")
-    assert settings.server == ServerConfig(api_key=("k",), port=2)
-    assert settings.engine == EngineConfig(model="m", seed=1, threads=3)
+    assert settings.server == ServerConfig(api_key=("k",)) and "config is ignored" in caplog.text
+    assert settings.engine == EngineConfig(model="m", threads=3)
 
 
-def test_a_dotted_flag_changes_one_key_and_whole_json_replaces_all(from_file):
+def test_the_command_line_replaces_a_files_json_but_a_short_flag_sets_one_key(from_file):
     flag, text = "--override-generation-config", "override-generation-config: {temperature: 0.1}"
-    dotted, whole = (from_file(text, flag + end).server for end in (".top_p 0.5", '={"top_k":2}'))
-    assert dotted.override_generation_config == {"temperature": 0.1, "top_p": 0.5}
-    assert whole.override_generation_config == {"top_k": 2}
+    assert from_file(text, f"{flag}.top_p 0.5").server.override_generation_config == {"top_p": 0.5}
+    text = "speculative-config: {method: ngram, num_speculative_tokens: 4}"
+    assert from_file(text, "--spec-tokens 3").engine.speculation == Speculation(3, 5, 5)
+
+
+def test_a_null_sets_nothing(from_file):
+    assert from_file("api_key: null\nhost: ~\nport:").server == ServerConfig()
+    assert from_file("api-key: k\napi_key:").server.api_key == ("k",)
 
 
 def test_yaml_may_be_written_as_yaml_is(from_file, monkeypatch):

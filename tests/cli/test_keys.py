@@ -34,6 +34,7 @@ def refusal(capsys, caplog):
         *((f"api-key: {value}", "# starts a comment") for value in (f"#{KEY}", "", "[]")),
         (f"{{api-key:{KEY}}}", "api-key has no value"),
         *((f"api-key: {mark}{KEY}", "at line 1, column") for mark in '@*!["'),
+        (f"api-key={KEY}: 1", "no flag --api-key=..."),
         (f"api-key: !{KEY}!x", "at line 1, column"),
     ],
 )
@@ -57,6 +58,7 @@ def test_a_file_may_leave_its_key_to_the_command_line_or_the_environment(tmp_pat
         (f"serve ./m --served-model-name x ' --api-key={KEY}'", "--api-key shares"),
         (f"serve ./m '--served-model-name=x --api-key={KEY}'", "--api-key shares"),
         (f"serve ./m '--port=1 --api-key={KEY}'", "--api-key shares"),
+        (f"serve ./m --port '1 --api-key {KEY}'", "got '1 --api-key ...'"),
         (f"serve ./m --api-key {KEY} '-tp 2'", "-tp shares"),
         (f"serve '--api-key {KEY}'", "--api-key shares"),
         (f"serve './m --api-key {KEY}'", "--api-key shares"),
@@ -80,6 +82,8 @@ def test_values_may_still_hold_dashes_and_spaces():
     assert settings.server.api_key == ("--k",)
     assert settings.server.served_model_name == ("a - b", "-a+b")
     assert settings.engine.chat_template == "--x {{ y }}"
+    settings = read_settings(["m", "--api-key", "---k", "a --k", "--chat-template={# --seed #}"])
+    assert settings.server.api_key == ("---k", "a --k")
 
 
 def test_a_key_loses_the_newline_that_echo_gave_it(monkeypatch, server):

@@ -52,11 +52,11 @@ class SentenceFiles:
         settings.expect("model_type", "SentenceTransformer", "CrossEncoder")
         files.is_cross_encoder = settings.get("model_type", str, "") == "CrossEncoder"
         files.activation = settings.get("activation_fn", str, "") or None
-        for path in sorted(folder.glob(TEXT_SETTINGS))[:1]:
-            text = _settings(folder, path.name)
-            files.max_length = text.optional_size("max_seq_length")
-            files.lower_case = text.get("do_lower_case", bool, False)
-            _warn_of_unapplied(settings, text, files.is_cross_encoder)
+        path = min(folder.glob(TEXT_SETTINGS), default=None)
+        text = _settings(folder, path.name) if path else ModelConfig({})
+        files.max_length = text.optional_size("max_seq_length")
+        files.lower_case = text.get("do_lower_case", bool, False)
+        _warn_of_unapplied(settings, text, files.is_cross_encoder)
         modules = _modules(folder)
         if not modules and (unlisted := sorted(folder.glob(MODULE_SETTINGS))):
             log.warning(

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 USAGE = "run-batch -i IN.jsonl -o OUT.jsonl --model MODEL [flags]"
 FLAGS = [
-    Flag("input-file", expanduser, "one request a line; - is standard input", ("-i",)),
+    Flag("input-file", expanduser, "one request a line", ("-i",)),
     Flag("output-file", expanduser, "one result a line; an unfinished one is resumed", ("-o",)),
     Flag("overwrite", switch, "discard the results that the output holds"),
     Flag("retry-errors", switch, "answer again the lines whose results are errors"),
@@ -42,8 +42,7 @@ def main(arguments: Sequence[str]) -> int:
         raise StartupError(f"name both files: stanchion {USAGE}")
     settings.log_notices()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # there is nothing to save that is not saved
-    source = _path(settings.values["input_file"], "/dev/stdin")
-    target = _path(settings.values["output_file"], "/dev/stdout")
+    source, target = _path(settings.values["input_file"]), _path(settings.values["output_file"])
     job = BatchJob(settings, source, target)
     with open_output(target) as output:
         if settings.values.get("overwrite"):
@@ -56,10 +55,10 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _path(given: str, standard: str) -> Path:
+def _path(given: str) -> Path:
     if re.match(r"\w+://", given):
         raise StartupError("run-batch does not read or write URLs; give -i and -o local files")
-    return Path(standard if given == "-" else given)
+    return Path(given)
 
 
 def _retry_path(output: Output) -> Path:
@@ -119,7 +118,10 @@ class BatchJob:
                 self._check_weights(row, number)
         path = _retry_path(earlier)
         if path.exists() and not self._has_unfinished_retry(earlier):
-            raise StartupError(f"--retry-errors writes {path}, which is another file; move that")
+            raise StartupError(
+                f"--retry-errors writes {path}, which does not start with this job's first line; "
+                "move or delete that"
+            )
         with open_output(path) as output:
             items = self._to_retry(earlier)
             for row, item in zip(output.earlier_rows(), items, strict=False):

@@ -15,7 +15,7 @@ EXPONENT = re.compile(r"[-+]?\d+[eE][-+]\d+$")
 
 
 def read_entries(path: Path) -> Iterator[tuple[str, list[str] | None]]:
-    """Each key, with its values as a command line would spell them. None is a null."""
+    """Each key, with its values as a command line would spell them. None if it has no value."""
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -39,7 +39,10 @@ def read_entries(path: Path) -> Iterator[tuple[str, list[str] | None]]:
         # A merge key brings entries that only `typed` has.
         given = value if isinstance(value, dict) else texts.get(key, value)
         items = given if isinstance(given, list) else [given]
-        yield str(key), None if value is None else list(map(_spelled, items))
+        if value is not None:
+            yield str(key), list(map(_spelled, items))
+        elif given == "":  # and not a null that is written out, as programs dump what is unset
+            yield str(key), None
 
 
 def _spelled(item: object) -> str:

@@ -27,6 +27,7 @@ FLAG_WORD = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([^=]+))?(?:=(.*))?", re.DOTALL
 MISTYPED_FLAG = re.compile(
     r"(?:(?:^|\s)--+|^-(?=\w+\s)|^\s*-?[\u2010-\u2015\u2212]+-?)[A-Za-z][\w-]*"
 )
+SECRET_FLAG = r"--(?:api[-_]key|hf[-_]token)\b"
 DASHED_KEY = re.compile(r"-\w[\w-]{3}")  # longer than any short flag
 
 
@@ -59,7 +60,7 @@ class Flag:
         try:
             return tuple(map(self.read, texts)) if self.many else self.read(texts[0])
         except ValueError as wanted:
-            got = reprlib.repr(" ".join(texts))
+            got = reprlib.repr(re.sub(f"(?s)({SECRET_FLAG}).*", r"\1 ...", " ".join(texts)))
             raise StartupError(f"--{self.name} must be {wanted}, got {got}") from None
 
 
@@ -115,34 +116,58 @@ class Parser:
         while words:
             with noting(problems):
                 entries.append(self._read_word(words, entries))
-        values: dict[str, Any] = {}
-        for entry in self._with_files(entries, problems):
-            entry.store(values)
-        return values, problems
+        from_files: list[Entry] = []
+        for path in (entry.value for entry in entries if entry.keys == (CONFIG.key,)):
+            with noting(problems):
+                from_files += self._read_file(Path(path), problems)
+        return _stored(from_files) | _stored(entries), problems
 
     def _read_word(self, words: deque[str], earlier: Sequence[Entry]) -> Entry:
         word = re.sub(r"^-O(?=\d$)", "-O=", words.popleft())  # vLLM takes -O3
         try:
             if not (match := FLAG_WORD.fullmatch(word)):
-                _refuse_mistyped(word)
+                self._refuse_mistyped(word)
                 return self._read_bare(word, [entry.keys[0] for entry in earlier])
             spelling, path, attached = match.groups()
             flag, is_inverse = self._find(spelling)
         except StartupError:
-            _take_values(UNKNOWN, words)  # which may be secrets, and are no faults of their own
+            self._take_values(UNKNOWN, words)  # which may be secrets, and are not at fault
             raise
-        if flag.many or self._is_second_a_flag(word):
-            _refuse_mistyped(word, len(spelling))
-        texts = _take_values(flag, words) if attached is None else [attached]
+        if flag.many or re.match(rf"\S+\s+{SECRET_FLAG}", word):
+            self._refuse_mistyped(word, len(spelling))
+        texts = self._take_values(flag, words) if attached is None else [attached]
         if flag.key in SECRETS and words and DASHED_KEY.match(words[0]):
             words.popleft()
             raise StartupError(f"write a key that starts with a dash as --{flag.name}=KEY")
         return _entry(flag, is_inverse, path, texts)
 
-    def _is_second_a_flag(self, word: str) -> bool:
-        """As in "--host=a --port=1". Further on, a flag may be part of a prompt."""
-        second = re.match(r"\S+\s+(--[\w-]+)", word)
-        return second is not None and second[1].replace("_", "-") in self._spellings
+    def _take_values(self, flag: Flag, words: deque[str]) -> list[str]:
+        if flag.read is switch:
+            return [words.popleft() if words and words[0].lower() in SWITCHES else "true"]
+        texts: list[str] = []
+        while words and not FLAG_WORD.fullmatch(words[0]) and (flag.many or not texts):
+            if flag.many and self._mistyped(words[0]):
+                break
+            texts.append(words.popleft())
+        return texts
+
+    def _mistyped(self, word: str, start: int = 0) -> str | None:
+        """Only one of its own flags, since other text may be a name or a key."""
+        for match in MISTYPED_FLAG.finditer(word, start):
+            name = re.sub(r"^\W+", "", match[0]).replace("_", "-")
+            if self._spellings.keys() & {f"--{name}", f"-{name}"}:
+                return match[0].strip()
+        return None
+
+    def _refuse_mistyped(self, word: str, start: int = 0) -> None:
+        if not (flag := self._mistyped(word, start)):
+            return
+        if not flag.isascii() or flag.startswith("---"):
+            raise StartupError(f"{flag} has the wrong dashes; a flag starts with two plain hyphens")
+        raise StartupError(
+            f"{flag} shares its argument with other text; "
+            "give each flag and each value an argument of its own"
+        )
 
     def _read_bare(self, word: str, given: Sequence[str]) -> Entry:
         if self.positional and self.positional not in given:
@@ -174,69 +199,44 @@ class Parser:
         advice = f"did you mean {close[0]}?" if close else "see --help"
         raise StartupError(f"there is no flag {spelling}; {advice}")
 
-    def _with_files(
-        self, entries: Sequence[Entry], problems: list[str], within: Sequence[Path] = ()
-    ) -> list[Entry]:
-        """Those of the files that they name come first, and so are overridden."""
-        included: list[Entry] = []
-        for name in (entry.value for entry in entries if entry.keys == (CONFIG.key,)):
-            path = within[-1].parent / name if within else Path(name)
-            if os.path.realpath(path) not in map(os.path.realpath, within):
-                with noting(problems):
-                    own = self._read_file(path, problems)
-                    included += self._with_files(own, problems, [*within, path])
-        return [*included, *entries]
-
     def _read_file(self, path: Path, problems: list[str]) -> list[Entry]:
         entries: list[Entry] = []
         for key, texts in read_entries(path):
             name, _, keys = key.removeprefix("--").partition(".")
+            name = re.sub(r"(?s)([\s:=]).+", r"\1...", name)  # to YAML, api-key:KEY is one name
             if texts is None:
-                entries += self._read_null(path, name)
-                continue
-            with noting(problems, f"{path}: "):
-                flag, is_inverse = self._find(f"--{name}")
-                if flag.read is strings and len(texts) != 1:  # a YAML list
-                    texts = [json.dumps(texts)]
-                is_empty = flag.many and not texts
-                entries.append(
-                    Entry((flag.key,), ()) if is_empty else _entry(flag, is_inverse, keys, texts)
-                )
+                entries[:0] = self._read_blank(path, name.removesuffix(":..."))
+            elif name == CONFIG.name:
+                log.warning("%s: config is ignored in a file; give --config for each file", path)
+            else:
+                with noting(problems, f"{path}: "):
+                    entries.append(_file_entry(*self._find(f"--{name}"), keys, texts))
         return entries
 
-    def _read_null(self, path: Path, name: str) -> list[Entry]:
-        """It empties a list, and leaves any other flag as it is."""
-        name = re.split(r"[\s:=]", name)[0]  # to YAML, {api-key:KEY} is a name and a null
+    def _read_blank(self, path: Path, name: str) -> list[Entry]:
+        """It sets nothing. But an API key that has gone missing must be noticed."""
         try:
             flag, _ = self._find(f"--{name}")
         except StartupError as error:
             log.warning("%s: %s", path, error)
             return []
-        return [Entry((flag.key,), ())] if flag.many else []
+        return [Entry((flag.key,), ())] if flag.many and flag.key in SECRETS else []
 
 
-def _refuse_mistyped(word: str, start: int = 0) -> None:
-    """Names only the flag, since the rest may be a key."""
-    if not (match := MISTYPED_FLAG.search(word, start)):
-        return
-    flag = match[0].strip()
-    if not flag.isascii() or flag.startswith("---"):
-        raise StartupError(f"{flag} has the wrong dashes; a flag starts with two plain hyphens")
-    raise StartupError(
-        f"{flag} shares its argument with other text; "
-        "give each flag and each value an argument of its own"
-    )
+def _stored(entries: Sequence[Entry]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for entry in entries:
+        entry.store(values)
+    return values
 
 
-def _take_values(flag: Flag, words: deque[str]) -> list[str]:
-    if flag.read is switch:
-        return [words.popleft() if words and words[0].lower() in SWITCHES else "true"]
-    texts: list[str] = []
-    while words and not FLAG_WORD.fullmatch(words[0]) and (flag.many or not texts):
-        if flag.many and MISTYPED_FLAG.search(words[0]):
-            break
-        texts.append(words.popleft())
-    return texts
+def _file_entry(flag: Flag, is_inverse: bool, path: str, texts: list[str]) -> Entry:
+    """A YAML list is a JSON flag's one value, and may be empty."""
+    if flag.read is strings and len(texts) != 1:
+        texts = [json.dumps(texts)]
+    if flag.many and not texts:
+        return Entry((flag.key,), ())
+    return _entry(flag, is_inverse, path, texts)
 
 
 def _entry(flag: Flag, is_inverse: bool, path: str | None, texts: list[str]) -> Entry:

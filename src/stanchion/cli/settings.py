@@ -150,15 +150,11 @@ def _api_keys(given: tuple[str, ...] | None) -> tuple[str, ...]:
 
 
 def _speculation(values: dict[str, Any]) -> dict[str, Any]:
-    """--speculative-config, with the keys that have flags of their own."""
+    """--speculative-config, under the keys that have flags of their own."""
     config = dict(values.get("speculative_config", {}))
     if values.get("speculative_model") in NGRAM and not config:  # whose default is vLLM's older one
-        config["prompt_lookup_min"] = values.get("ngram_prompt_lookup_min", 1)
-    for flag in (flag for flag in flags.SPECULATION_KEYS if flag.key in values):
-        if config.setdefault(flag.help, values[flag.key]) != values[flag.key]:
-            raise StartupError(
-                f"--{flag.name} and another flag both set the speculative {flag.help}"
-            )
+        config["prompt_lookup_min"] = 1
+    config |= {flag.help: values[flag.key] for flag in flags.SPECULATION_KEYS if flag.key in values}
     return {"speculative_config": config} if config else {}
 
 

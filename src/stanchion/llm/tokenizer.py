@@ -1,11 +1,13 @@
 """The engine's tokenizer behind the methods of transformers' that scripts use most."""
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from functools import lru_cache
 from typing import Any
 
 from stanchion.api.served import ServedModel
 from stanchion.text.chat import Chat, ChatFormat
-from stanchion.text.template import ChatTemplate
+from stanchion.text.template import ChatTemplate, is_jinja
+from stanchion.text.tokenizer import Tokenizer
 from stanchion.types import checks
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -98,12 +100,20 @@ def plain(value: Any) -> Any:
 
 
 def format_for(model: ServedModel, template: str | None) -> ChatFormat:
-    """As in transformers, `template` is Jinja, or the name of one of the model's own."""
+    """As in transformers, `template` is Jinja, or a name: here, `default` or `tool_use`."""
     if template is None:
         return model.chat_format
     text = model.engine.text
-    sources = {"default": text.template.sources.get(template, template)}
-    return ChatFormat(ChatTemplate(sources, text.tokenizer.special_tokens), text.tokenizer)
+    source = text.template.sources.get(template, template)
+    if not is_jinja(source):
+        wanted = " or ".join(["Jinja", *text.template.sources])
+        raise checks.refuse("chat_template", wanted, template)
+    return _format(source, text.tokenizer)
+
+
+@lru_cache(4)  # a script gives the same one for each of its prompts
+def _format(source: str, tokenizer: Tokenizer) -> ChatFormat:
+    return ChatFormat(ChatTemplate({"default": source}, tokenizer.special_tokens), tokenizer)
 
 
 def is_batch(messages: Conversation | Sequence[Conversation]) -> bool:

@@ -24,6 +24,7 @@ from stanchion.types.errors import InvalidRequestError, StartupError
 
 log = logging.getLogger(__name__)
 
+NAMES = "default", "tool_use"  # of the templates that are used
 # Twice the largest body. Indenting nested JSON, or a loop in a loop, can multiply one's size.
 MAX_PROMPT_CHARS = 2 * limits.MAX_BODY_BYTES
 # Some templates scan the conversation again for each message, and a thread cannot be stopped.
@@ -115,7 +116,7 @@ class ChatTemplate:
     """A model's templates by name: `default`, and perhaps `tool_use` for chats with tools."""
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        self.sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
+        self.sources = {name: sources[name] for name in NAMES if name in sources}
         self._templates = {name: _compile(source) for name, source in self.sources.items()}
         self._special_tokens = special_tokens
 
@@ -141,7 +142,7 @@ def _stored(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
     files = {path.stem: path for path in folder.glob("additional_chat_templates/[!.]*.jinja")}
     if is_present(folder / "chat_template.jinja"):
         files["default"] = folder / "chat_template.jinja"
-    sources = {name: text for name, path in files.items() if _is_jinja(text := _read(path))}
+    sources = {name: text for name, path in files.items() if is_jinja(text := _read(path))}
     return sources or _named(
         tokenizer.config.get("chat_template")
         or read_json(folder / "chat_template.json", required=False).get("chat_template")
@@ -154,7 +155,7 @@ def _named(stored: object) -> dict[str, str]:
         return {"default": stored}
     if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
         stored = {str(entry.get("name")): entry.get("template") for entry in stored}
-    if isinstance(stored, dict) and all(isinstance(text, str) for text in stored.values()):
+    if isinstance(stored, dict) and all(isinstance(stored.get(name, ""), str) for name in NAMES):
         return stored
     raise StartupError(
         "chat_template in tokenizer_config.json or chat_template.json must be a string, "
@@ -164,7 +165,7 @@ def _named(stored: object) -> dict[str, str]:
 
 def _given(template: str) -> str:
     """Either the template itself or the path of its file."""
-    return template if _is_jinja(template) else _read(Path(template))
+    return template if is_jinja(template) else _read(Path(template))
 
 
 def _read(path: Path) -> str:
@@ -174,10 +175,10 @@ def _read(path: Path) -> str:
         raise StartupError(f"the chat template {path} is not UTF-8; save it as that") from None
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read the chat template {path}: {error}") from None
-    if not _is_jinja(text):
+    if not is_jinja(text):
         log.warning("The chat template %s is empty, or is not Jinja", path)
     return text
 
 
-def _is_jinja(text: str) -> bool:
+def is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
