@@ -40,11 +40,15 @@ def refusal(model, environment, *flags):
     return ended.stderr.splitlines()[-1]
 
 
-def kill_busiest(*nodes):
-    """The rank that has a stream, of one on each node."""
+def busiest_killer(*nodes):
+    """Ends the rank that gets a stream, of one on each node. An idle one wakes a few times too."""
     ranks = [node.ranks()[0] for node in nodes]
-    before = {rank: rank.num_ctx_switches().voluntary for rank in ranks}
-    eventually(lambda: [r for r in ranks if r.num_ctx_switches().voluntary > before[r]])[0].kill()
+    enough = {rank: rank.num_ctx_switches().voluntary + 20 for rank in ranks}
+
+    def busy():
+        return [rank for rank in ranks if rank.num_ctx_switches().voluntary > enough[rank]]
+
+    return lambda: eventually(busy)[0].kill()
 
 
 def test_a_cluster_serves_until_its_last_node_is_lost(tiny, server, tmp_path):
@@ -54,7 +58,7 @@ def test_a_cluster_serves_until_its_last_node_is_lost(tiny, server, tmp_path):
         replicas = ("-dp=2", "-dpb=ray", "--threads=1", "--kv-cache-memory-bytes=16M")
         with serve(tiny, *replicas, env=environment) as fleet:
             assert (len(head.ranks()), len(other.ranks())) == (1, 1)
-            moved = streamed(fleet, LONG | {"max_tokens": 600}, lambda: kill_busiest(head, other))
+            moved = streamed(fleet, LONG | {"max_tokens": 600}, busiest_killer(head, other))
             assert moved == whole(server, LONG | {"max_tokens": 600})
             assert fleet.metric("stanchion:streams_moved_total") == 1
         eventually(lambda: not head.ranks() + other.ranks())
