@@ -54,9 +54,7 @@ class Settings:
             foreign=foreign,
         )
         values, problems = parser.parse_all(arguments)
-        notices, settings = [], dict(values)
-        with noting(problems):
-            settings |= _speculation(values)
+        notices, settings = [], values | _speculation(values)
         for flag in (flag for flag in parser.flags if flag.key in values):
             with noting(problems):
                 notices.append(_notice(flag, values[flag.key]))

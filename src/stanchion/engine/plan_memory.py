@@ -68,7 +68,7 @@ def forecast(plan: LaunchPlan, identity: Identity | None) -> Forecast:
         shares = [DraftShare(model, draft, size, each.rank) for each in workers]
         devices = [_with_draft(s, own, weights, w) for s, w in zip(shares, workers, strict=True)]
     else:
-        devices = [_alone(model, weights, each) for each in workers]
+        devices = [_alone(model, rank_program(model, w.rank).calls, weights, w) for w in workers]
 
     free = host.available_memory() // config.data_parallel_size  # for each replica
     free -= config.stores.memory_bytes if config.stores else 0
@@ -78,9 +78,8 @@ def forecast(plan: LaunchPlan, identity: Identity | None) -> Forecast:
     return Forecast(model, worker, merge_devices(devices))
 
 
-def _alone(model: Model, weights: MatrixSource, worker: WorkerConfig) -> Device:
-    """One rank's report, but for its room."""
-    calls = rank_program(model, worker.rank).calls
+def _alone(model: Model, calls: list[Call], weights: MatrixSource, worker: WorkerConfig) -> Device:
+    """The report of the rank that runs these calls, but for its room."""
     size = _weight_bytes(calls, weights, worker)
     if worker.backend != "native":  # which takes memory for an adapter only when it is loaded
         size += slot_values(calls, worker) * VALUE_BYTES[worker.dtype]
@@ -103,8 +102,8 @@ def _alone(model: Model, weights: MatrixSource, worker: WorkerConfig) -> Device:
 def _with_draft(
     share: DraftShare, own: MatrixSource, theirs: MatrixSource, worker: WorkerConfig
 ) -> Device:
-    device = _alone(share.target, theirs, worker)
     calls = rank_program(share.target, worker.rank).calls
+    device = _alone(share.target, calls, theirs, worker)
     size = _weight_bytes(share.calls, own, worker)
     lent = shared_matrices(share.calls, own, calls, theirs)
     shared = sum(_matrix_bytes(linear, own.format(linear), worker) for linear in lent)

@@ -52,10 +52,12 @@ class ReplyReader:
 
     def __init__(self, plan: ReplyPlan, is_constrained: bool = False) -> None:
         self.is_thinking = plan.start == "reasoning"
-        self._is_in_call = False  # from its opener to the end of its arguments
+        self._is_in_arguments = False  # of a live call, from its opener on
         self._plan, self._is_constrained = plan, is_constrained
         formats = plan.format.calls if plan.calls else ()
-        self._formats = formats[:1] if plan.calls and plan.calls.has_grammar else formats
+        live = formats[:1] if plan.calls and plan.calls.has_grammar else ()
+        self._formats = live or formats
+        self._live_leads = {mark.lead for f in live for mark in (f.first_mark, f.opener)} - {""}
         self._marked = {f.first_mark: f for f in self._formats if not f.is_bare}
         is_free = plan.is_new_turn and not is_constrained
         self._may_think = is_free or plan.start == "before reasoning" or bool(plan.format.content)
@@ -69,10 +71,7 @@ class ReplyReader:
     @property
     def is_in_live_call(self) -> bool:
         """It is passed on as it comes, so to stop here would leave the client a broken call."""
-        if not (self._plan.calls and self._plan.calls.has_grammar):
-            return False
-        leads = (mark.lead for f in self._formats for mark in (f.first_mark, f.opener))
-        return self._is_in_call or any(lead and lead in self._cursor.rest for lead in leads)
+        return self._is_in_arguments or any(lead in self._cursor.rest for lead in self._live_leads)
 
     def feed(self, text: str) -> list[Piece]:
         if self._reading is None:
@@ -176,9 +175,10 @@ class ReplyReader:
         opened = yield from cursor.take(format_.opener)
         if opened is None or calls is None:
             return False
-        call, self._is_in_call = CallPieces(calls, opened.groupdict(), self._add_to_call), True
+        call = CallPieces(calls, opened.groupdict(), self._add_to_call)
+        self._is_in_arguments = call.is_live
         is_whole = (yield from format_.syntax.read(cursor, call)) and call.is_sound()
-        self._is_in_call = False
+        self._is_in_arguments = False
         is_closed = is_whole and (yield from self._read_closer(format_))
         if is_whole and (is_closed or not format_.syntax.needs_closer):
             for piece in call.held:
