@@ -86,6 +86,14 @@ def test_what_only_the_library_would_do_is_named(folder, caplog, file, setting, 
     assert warning in caplog.text
 
 
+@pytest.mark.parametrize("key", ["modality_config", "processing_kwargs"])
+def test_a_malformed_setting_that_is_never_applied_stops_nothing(folder, caplog, key):
+    before = plan(folder).model.summary
+    edit_json(folder / "sentence_bert_config.json", **{key: ["text", "message"]})
+    assert plan(folder).model.summary == before
+    assert "sentence-transformers" not in caplog.text
+
+
 @pytest.mark.parametrize("rule", ["do_lower_case", "strip_accents", "tokenize_chinese_chars"])
 def test_the_tokenizers_config_overrules_its_file_as_in_transformers(folder, rule):
     text, found = "The café, 港口a", []

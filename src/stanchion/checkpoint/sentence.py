@@ -90,13 +90,13 @@ class SentenceFiles:
 
 def _warn_of_unapplied(settings: ModelConfig, text: ModelConfig, is_cross_encoder: bool) -> None:
     """As in vLLM, a text is embedded as it is sent. The library does more with these set."""
-    is_chat = "message" in text.get("modality_config", dict, {}) and not is_cross_encoder
+    is_chat = text.has_entry("modality_config", "message") and not is_cross_encoder
     for is_set, does, remedy in (
         (is_chat, "puts each text in the chat template", "send it as a user's message"),
         ("default_prompt_name" in settings, "adds a prompt", "write it into each text"),
         ("truncate_dim" in settings, "cuts its vectors", "set dimensions"),
         (
-            "text" in text.get("processing_kwargs", dict, {}),
+            text.has_entry("processing_kwargs", "text"),
             "has processing_kwargs",
             "set --max-model-len and truncate_prompt_tokens",
         ),

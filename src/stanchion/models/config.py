@@ -31,6 +31,11 @@ class ModelConfig:
             )
         return value
 
+    def has_entry(self, key: str, entry: str) -> bool:
+        """Whether the key holds an object with that entry. It refuses nothing."""
+        value = self._values.get(key)
+        return isinstance(value, dict) and entry in value
+
     def one_or_more(self, key: str) -> list[Any]:
         return (
             self.get(key, list) if isinstance(self._values.get(key), list) else [self.get(key, str)]
