@@ -132,6 +132,7 @@ void bind_storage(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", make_matrix)
       .def_prop_ro("bytes", &Matrix::bytes)
+      .def_rw("outgrows_cache", &Matrix::outgrows_cache)
       .def("place", place<Matrix>, nb::keep_alive<1, 2>())
       .def("write_rows", write_rows)
       .def("set_order", set_order, nb::arg().noconvert(), nb::keep_alive<1, 2>())

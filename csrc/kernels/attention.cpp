@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "segment.h"
+#include "lookahead.h"
 
 namespace STANCHION_ISA {
 namespace {
@@ -13,6 +13,8 @@ constexpr int kTileQueries = 48;
 constexpr size_t kMostPartialFloats = 1 << 24;
 // A span with no more queries than this for a KV head joins others that have the same prefix.
 constexpr int kFewQueries = kTileQueries / 4;
+// Of the second-level cache, for the heads that are swept together.
+constexpr size_t kMostSweptBytes = 600 << 10;
 
 // Some rows of one span, with all the query heads of one KV head.
 //
@@ -109,7 +111,7 @@ Segment gather(const Cache& cache, const Tile& tile, int index) {
   thread_local int pages[kPages];
   std::iota(pages, pages + kPages, 0);
   const Stretch all{{pages, 0, kPages}, 0, 0};
-  return {copy, all, all, 0, keys, kSegment};
+  return {copy, all, {}, 0, keys, kSegment};
 }
 
 class Pass {
@@ -125,7 +127,8 @@ class Pass {
     in_.prepare(pool, batch_, scratch_);
     pool.run(int(pieces.size()), [&](int index) {
       const Piece &piece = pieces[index], &next = pieces[std::min(size_t(index + 1), pieces.size() - 1)];
-      attend(piece, next, [&](const Tile& tile) { return stored(tile, piece.segment); });
+      attend(piece, is_swept(piece) ? std::nullopt : std::optional(stretch(next)),
+             [&](const Tile& tile) { return stored(tile, piece.segment); });
     });
     pool.run(int(tiles_.size()), [&](int t) { reduce(t); });
   }
@@ -182,9 +185,19 @@ class Pass {
     return {in_.cache.paging.table(*tile.span), tile.head, piece.segment};
   }
 
+  // Where that pays, the first of a few heads loads the segment for them all.
+  bool is_swept(const Piece& piece) const {
+    const Cache& cache = in_.cache;
+    const Tile& tile = tiles_[piece.first_tile];
+    if (!is_wide_zen() || tile.selected || piece.tiles * tile.rows * group_ > kFewQueries) return false;
+    const int heads = int(kMostSweptBytes / (cache.head_bytes() * ceil_div(kSegment, cache.paging.page_size)));
+    if (heads && tile.head % heads == 0) sweep(cache, stretch(piece), std::min(heads, cache.kv_heads - tile.head));
+    return heads > 0;
+  }
+
   // Writes each tile's partials to partials_of(tile), and fetches the keys of `next`.
   template <class PartialsOf>
-  void attend(const Piece& piece, const Piece& next, PartialsOf partials_of) const {
+  void attend(const Piece& piece, std::optional<Stretch> next, PartialsOf partials_of) const {
     thread_local std::vector<Query> queries;
     queries.clear();
     const int base = piece.segment * kSegment;
@@ -201,7 +214,7 @@ class Pass {
     }
     const Tile& tile = tiles_[piece.first_tile];
     const Segment segment = tile.selected ? gather(in_.cache, tile, piece.segment)
-                                          : Segment{in_.cache, stretch(piece), stretch(next), tile.first_key(),
+                                          : Segment{in_.cache, stretch(piece), next, tile.first_key(),
                                                     tile.end_key(), in_.positions.chunk};
     segment.attend(queries, in_.rotation_stride(batch_.rows));
   }
@@ -227,7 +240,7 @@ class Pass {
     for (int segment = tile.first_segment(); segment < tile.end_segment(); segment++) {
       const bool is_stored = segment < tile.first_segment() + tile.stored;
       const Piece piece{t, 1, segment};
-      if (!is_stored) attend(piece, after(piece), [&](const Tile&) { return spare; });
+      if (!is_stored) attend(piece, stretch(after(piece)), [&](const Tile&) { return spare; });
       float* next = is_stored ? stored(tile, segment) : spare;
       for (int q = 0; q < count; q++) {
         Partial(merged + q * stride_).absorb(Partial(next + q * stride_), size_);

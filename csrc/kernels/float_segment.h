@@ -13,7 +13,7 @@ class FloatSegment : Runs<T> {
   using Runs<T>::lookahead_;
 
  public:
-  using Runs<T>::kQueries;
+  using Runs<T>::kQueries, Runs<T>::cold_passes;
 
   explicit FloatSegment(const Segment& segment) : Runs<T>(segment), page_size_(segment.cache.paging.page_size) {
     const Cache cache = segment.cache;

@@ -18,7 +18,7 @@ void score_segment(const Indexer& op, const Span& span, int row, const float* qu
   const AttentionInputs& in = op.in;
   const int end = span.position(row) + 1, keys = std::min(kSegment, end - index * kSegment);
   const Stretch own{in.cache.paging.table(span), 0, index};
-  FloatSegment<T> segment({in.cache, own, own, 0, end, in.positions.chunk});
+  FloatSegment<T> segment({in.cache, own, {}, 0, end, in.positions.chunk});
   alignas(64) Scores scores[kQueries] = {};
   std::fill_n(out, kSegment, 0.0f);
   // Whole tiles only: the last steps back over heads that are done, or runs on into spare queries.

@@ -7,7 +7,7 @@ namespace {
 
 class Int16Segment : Runs<uint32_t> {
  public:
-  using Runs::kQueries;
+  using Runs::kQueries, Runs::cold_passes;
 
   explicit Int16Segment(const Segment& segment)
       : Runs(segment), words_(segment.cache.key_words()), slots_(segment.cache.slots()) {

@@ -78,7 +78,7 @@ class Feed {
   Feed(const Plan& plan, int first_panel, int end_panel, Slab slab)
       : matrix_(*plan.product.matrix), slab_(slab), last_panel_(end_panel - 1),
         first_group_(slab.begin ? slab.begin / matrix_.group : 0), blocks_(ceil_div(slab.end - slab.begin, 32)),
-        is_lone_(plan.band_tiles == 1) {
+        is_lone_(plan.band_tiles == 1), skips_cache_(is_wide_zen() && matrix_.outgrows_cache && plan.bands == 1) {
     const bool is_last = slab.end == matrix_.inputs;
     const size_t after = is_last ? matrix_.panel_bytes : matrix_.bytes_before(slab.end);
     before_ = slab.begin ? matrix_.bytes_before(slab.begin) : 0;
@@ -89,10 +89,11 @@ class Feed {
   Panels for_first_tile(int panel) const {
     const uint8_t* start = matrix_.panel(panel) + before_;
     Panels panels{slab_, matrix_.header(panel, first_group_), start, matrix_.plane_bytes, 0, stride_};
+    panels.skips_cache = skips_cache_;
     // Only a lone tile fetches pages side by side, since more need the first-level cache for their inputs.
     if (!is_lone_) panels.ahead = panel < last_panel_ ? matrix_.panel_bytes : next_slab_ - start;
     else if (matrix_.planes() > 1) panels.ahead = kPlanesPrefetchBytes / matrix_.planes();
-    else if (kHasPageStreams) panels.ahead = kStreamWindowBytes, panels.has_page_streams = true;
+    else if (kIsIntel) panels.ahead = kStreamWindowBytes, panels.has_page_streams = true;
     else panels.ahead = kPrefetchBytes;
     return panels;
   }
@@ -104,7 +105,7 @@ class Feed {
   const Slab slab_;
   const int last_panel_, first_group_;
   const uint32_t blocks_;  // of 32 inputs
-  const bool is_lone_;
+  const bool is_lone_, skips_cache_;
   size_t before_, stride_;
   const uint8_t* next_slab_;
 };
@@ -124,8 +125,7 @@ void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
   const int first_tile = band * plan.band_tiles, end_tile = first_tile + plan.band_tiles;
   const int first_row = plan.tiles.first(first_tile), rows = plan.tiles.first(end_tile) - first_row;
   const size_t sum_floats = size_t(end_panel - first_panel) * rows * kPanelWidth;  // each panel's, until its last slab
-  const size_t copy_floats = plan.expands ? kExpanded.bytes(plan.slab_width) / sizeof(float) : 0;
-  float* floats = own.floats(sum_floats + copy_floats);
+  float* floats = own.floats(sum_floats + plan.copy_bytes() / sizeof(float));
   for (Slab slab = plan.slab(0); slab.begin < slab.end; slab = plan.slab(slab.end)) {
     const bool is_last = slab.end == plan.product.matrix->inputs;
     const Feed feed(plan, first_panel, end_panel, slab);
@@ -170,8 +170,8 @@ void run_task(const Plan& plan, int task, const float* scratch) {
   with_tile(*plan.product.matrix, [&]<class Tile>(Tile) {
     if (task < plan.bundles) return run_bundle<Tile>(plan, task, scratch);
     const int place = task + plan.bundles * (plan.abreast - 1);
-    const auto run = plan.expands ? run_stripe<Int16Tile<kSqueezed, Copy::reads>, Int16Tile<kSqueezed, Copy::makes>>
-                                  : run_stripe<Tile>;
+    auto run = plan.expands ? run_stripe<Int16Tile<kSqueezed, Copy::reads>, Int16Tile<kSqueezed, Copy::makes>> : run_stripe<Tile>;
+    if (is_wide_zen() && plan.crosses) run = run_stripe<WinogradTile, WinogradTile::First>;
     run(plan, place / plan.stripes.parts, place % plan.stripes.parts, scratch);
   });
 }
@@ -197,7 +197,9 @@ void multiply(Pool& pool, Scratch& scratch, std::span<const Product> products) {
   pool.run(tiles + int(shrinks.size()), [=, &shrinks](int task) {
     if (task >= tiles) return shrinks[task - tiles].run(packed);
     const Plan& plan = owner(task, &Plan::first_tile);
-    with_tile(*plan.product.matrix, [&]<class Tile>(Tile) { pack_tile<Tile>(plan, task - plan.first_tile, packed); });
+    const int tile = task - plan.first_tile;
+    if (is_wide_zen() && plan.crosses && tile % plan.band_tiles) return pack_tile<WinogradTile>(plan, tile, packed);
+    with_tile(*plan.product.matrix, [&]<class Tile>(Tile) { pack_tile<Tile>(plan, tile, packed); });
   });
   pool.run(tasks, [=](int task) {
     const Plan& plan = owner(task, &Plan::first_task);

@@ -132,6 +132,7 @@ struct Matrix {
   size_t panel_bytes = bytes_before(inputs);  // in each plane
   size_t plane_bytes = panels() * panel_bytes;
   size_t panel_header_bytes = is_int16() ? sizeof(Int16Header) : size_t(groups()) * header_bytes(format);
+  bool outgrows_cache = false;  // with the model's other weights, so no step finds what the one before read
   void* data = nullptr;         // bytes() long and zeroed, so that spare lanes and inputs are 0
   const float* bias = nullptr;  // one per stored row, or null
   const float* factors = nullptr;  // one per stored row, for its finished sum, or null

@@ -15,6 +15,8 @@ class Runs {
 
   Runs(const Runs&) = delete;  // its lookahead points into it
 
+  int cold_passes(int passes) { return lookahead_.spread_over(passes); }
+
  protected:
   struct Run {
     const T* keys;
@@ -73,12 +75,13 @@ class Runs {
   Lookahead lookahead_;  // an inner loop works on a copy, which can stay in registers
 };
 
-// A register tile of queries at a time. The first pass is cold, and fetches what comes next.
+// A register tile of queries at a time. A cold pass also fetches what comes next.
 template <class Kernel>
 void attend_in_tiles(Kernel&& kernel, std::span<const Query> queries, size_t rotation_stride) {
-  for (int first = 0, count = int(queries.size()); first < count; first += kernel.kQueries) {
+  const int count = int(queries.size()), cold = kernel.cold_passes(ceil_div(count, kernel.kQueries));
+  for (int first = 0; first < count; first += kernel.kQueries) {
     with_count<Kernel::kQueries>(count - first, [&](auto n) {
-      if (first == 0) kernel.template attend<n(), true>(&queries[first], rotation_stride);
+      if (first < cold * kernel.kQueries) kernel.template attend<n(), true>(&queries[first], rotation_stride);
       else kernel.template attend<n(), false>(&queries[first], rotation_stride);
     });
   }

@@ -4,6 +4,8 @@
 // does not depend on the page size, on its neighbours, or on which thread took which segment.
 #pragma once
 
+#include <optional>
+#include <ranges>
 #include <span>
 
 #include "heads.h"
@@ -59,13 +61,20 @@ struct Query {
 struct Stretch {
   PageTable table;
   int head, index;
+
+  // Their places in the table. There is at least one, even if the segment lies outside it.
+  auto pages(const Cache& cache) const {
+    const int size = cache.paging.page_size, first = std::clamp(index * kSegment / size, table.first, table.end - 1);
+    return std::views::iota(first, std::clamp(ceil_div((index + 1) * kSegment, size), first + 1, table.end));
+  }
 };
 
 // The keys and values of a segment, for queries that lie in one chunk and see no positions outside
 // [begin, end). The last of them is at end - 1. No page before that of `begin` is looked up.
 struct Segment {
   Cache cache;
-  Stretch own, next;  // `next` will be read next, and is fetched meanwhile
+  Stretch own;
+  std::optional<Stretch> next;  // to fetch meanwhile
   int begin, end, chunk;
 
   // Neither bound of what they see decreases from one query to the next.

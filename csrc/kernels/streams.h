@@ -5,15 +5,9 @@
 // Zen 3 loses by it.
 #pragma once
 
-#include "vec.h"
+#include "cores.h"
 
 namespace STANCHION_ISA {
-
-#if defined(__x86_64__)
-inline const bool kHasPageStreams = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
-#else
-constexpr bool kHasPageStreams = false;
-#endif
 
 constexpr uintptr_t kStreamBytes = 4096, kStreams = 8, kStreamTurnBytes = 256;
 constexpr uintptr_t kStreamWindowBytes = kStreams * kStreamBytes;

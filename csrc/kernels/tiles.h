@@ -34,16 +34,23 @@ struct Panels {
   ptrdiff_t ahead;
   size_t stride;
   bool has_page_streams = false;  // see streams.h
+  bool skips_cache = false;       // the last level, which then keeps what the step uses again
   uint8_t* copy = nullptr;        // see Copy
 
   // The next `bytes` of each stream, which are at most `Most`.
   template <int Streams, size_t Most>
   STANCHION_INLINE void fetch(size_t bytes) {
+    if (kLanes == 16 && skips_cache) fetch_in_order<Streams, Most, kNoLevel>(bytes);
+    else if (Streams == 1 && has_page_streams) prefetch_side_by_side(start + std::exchange(ahead, ahead + bytes), bytes);
+    else fetch_in_order<Streams, Most>(bytes);
+  }
+
+  template <int Streams, size_t Most, int Level = 2>
+  STANCHION_INLINE void fetch_in_order(size_t bytes) {
     const uint8_t* first = start + std::exchange(ahead, ahead + bytes);
-    if (Streams == 1 && has_page_streams) return prefetch_side_by_side(first, bytes);
     STANCHION_UNROLL for (size_t line = 0; line < Most; line += 64) {
       if (line > 0 && line >= bytes) return;
-      STANCHION_UNROLL for (int stream = 0; stream < Streams; stream++) prefetch(first + stream * apart + line);
+      STANCHION_UNROLL for (int stream = 0; stream < Streams; stream++) prefetch<Level>(first + stream * apart + line);
     }
   }
 

@@ -334,6 +334,26 @@ STANCHION_INLINE Ints dot_pairs(Words a, Words b, Ints total) {
   return total;
 }
 
+// Each half-word wraps by itself. See dot_pairs for the assembly.
+STANCHION_INLINE Words add_halves(Words a, Words b) {
+#if defined(STANCHION_AVX512)
+  Words sum;
+  asm volatile("vpaddw %2, %1, %0" : "=v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  using Unsigned = uint16_t __attribute__((vector_size(sizeof(Words))));
+  return Words(Unsigned(a) + Unsigned(b));
+#endif
+}
+
+STANCHION_INLINE bool any_differ(Words a, Words b) {
+#if defined(STANCHION_AVX512)
+  return _mm512_cmpneq_epi32_mask(__m512i(a), __m512i(b));
+#else
+  return std::memcmp(&a, &b, sizeof a);
+#endif
+}
+
 // In each half-word, the sum of its two unsigned bytes times their signed ones. It must fit.
 STANCHION_INLINE Words dot_bytes(Words unsigned_bytes, Words signed_bytes) {
 #if defined(STANCHION_AVX512)
@@ -354,6 +374,8 @@ STANCHION_INLINE void store_halves(void* words, int half, Words x, int count) {
   for (int i = 0; i < count; i++) store_as(static_cast<uint16_t*>(words) + 2 * i + half, uint16_t(x[i]));
 #endif
 }
+
+constexpr int kNoLevel = 4;  // for a line that is read once, and is not to be kept
 
 // Asks for a line in the second-level cache, or in the first. The address need not be valid.
 template <int Level = 2>

@@ -47,6 +47,14 @@ def available_cores(root: Path = ROOT) -> int:
     return cores
 
 
+def last_level_cache(root: Path = ROOT) -> float:
+    """The bytes of third-level cache that its CPUs have together. Infinite if that is not known."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    caches = (root / f"sys/devices/system/cpu/cpu{n}/cache/index3" for n in cpus)
+    sizes = {_text(cache / "shared_cpu_list"): _text(cache / "size") for cache in caches}
+    return 1024 * sum(int(size.rstrip("K\n") or 0) for size in sizes.values()) or math.inf
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's group and each one above it, under cgroups version 1 or 2."""
     for line in _text(root / "proc/self/cgroup").splitlines():

@@ -113,6 +113,10 @@ void check_linear(Pool& pool, Format format, bool is_tall) {
                x.data());
   program.combine({{x.data(), size_t(inputs)}, inputs}, {{scale.data(), 0}, inputs}, true, any_activation(),
                   x.data());
+  // Outliers, which Winograd's products take apart.
+  std::vector<float> spikes(inputs, 1);
+  for (int k = between(0, 100); is_tall && k < inputs; k += between(1, 200)) spikes[k] = 100;
+  program.combine({{x.data(), size_t(inputs)}, inputs}, {{spikes.data(), 0}, inputs}, true, {}, x.data());
   program.linear(x.data(), weights.matrix, any_activation(), residual.data(), out.data());
   Batch batch{rows, {}, std::vector<int>(rows)};
   for (int& token : batch.tokens) token = between(0, outputs - 1);

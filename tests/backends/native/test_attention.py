@@ -194,6 +194,16 @@ def test_latent_attention_sees_only_the_selection(kernels, kind, top):
     assert_array_equal(Rig(kernels, op, *inputs, cache_type=kind).run()[:top], whole[:top])
 
 
+@pytest.mark.parametrize("window, page_size", [(None, 16), (900, 48)])
+def test_a_deep_row_keeps_its_bits_with_more_heads_than_are_swept_at_once(
+    kernels, window, page_size
+):
+    op = attention(7, 7, 128, rope(4), window=window)
+    rig = Rig(kernels, op, random_qkv(op, 1100), cache_type="int16", page_size=page_size)
+    whole = rig.run()
+    assert_array_equal(rig.run(rig.span(1099, 1100)), whole[-1:])
+
+
 @pytest.mark.parametrize("cache_type", ["bfloat16", "int16"])
 @pytest.mark.parametrize("heads, threads", [(2, 1), (12, 3)])
 def test_streams_on_a_common_prefix_keep_their_bits(kernels, cache_type, heads, threads):

@@ -1,6 +1,7 @@
+import math
 import os
 
-from stanchion.backends.host import available_cores, available_memory
+from stanchion.backends.host import available_cores, available_memory, last_level_cache
 
 GIB = 2**30
 
@@ -48,3 +49,13 @@ def test_threads_follow_affinity_physical_cores_and_quota(tmp_path, monkeypatch)
     files |= {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}
     assert available_cores(machine(tmp_path, files)) == 3
     assert available_cores(machine(tmp_path, {"sys/fs/cgroup/cpu.max": "20000 100000"})) == 1
+
+
+def test_each_last_level_cache_of_its_cpus_counts_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
+    assert last_level_cache(tmp_path) == math.inf
+    files = {}
+    for cpu, sharers in enumerate(["0-1", "0-1", "2-3", "2-3", "4"]):
+        cache = f"sys/devices/system/cpu/cpu{cpu}/cache/index3"
+        files |= {f"{cache}/shared_cpu_list": f"{sharers}\n", f"{cache}/size": "32768K\n"}
+    assert last_level_cache(machine(tmp_path, files)) == 64 * 2**20

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stanchion import ops
+from stanchion.backends import host
 from stanchion.backends.native import kernels as builds
 from stanchion.checkpoint.matrices import Slice
 from stanchion.ops import DualChunk, Linear
@@ -78,14 +79,15 @@ def test_an_outlier_costs_precision_in_its_own_block_alone(kernels):
     assert error(product(kernels, x, stored), x.astype(float) @ weights.T) < 2.5e-4
 
 
+@pytest.mark.parametrize("rows", [5, 50])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_what_is_not_finite_spoils_its_own_row_or_output(kernels, bad):
-    x, weights = normal(5, 300), normal(40, 300, seed=1)
-    x[1, 290], x[2], weights[7, 3], weights[8] = bad, 0, bad, 0
+def test_what_is_not_finite_spoils_its_own_row_or_output(kernels, bad, rows):
+    x, weights = normal(rows, 300), normal(40, 300, seed=1)
+    x[-1, 290], x[2], weights[7, 3], weights[8] = bad, 0, bad, 0
     got = product(kernels, x, stored_as("bfloat16", weights))
-    spoilt = np.add.outer(np.arange(5) == 1, np.arange(40) == 7)
+    spoilt = np.add.outer(np.arange(rows) == rows - 1, np.arange(40) == 7)
     assert_array_equal(~np.isfinite(got), spoilt)
-    assert not got[2, 8:].any() and not got[2:, 8].any()
+    assert not got[2, 8:].any() and not got[:-1, 8].any()
 
 
 @pytest.mark.parametrize("inputs", [260, 8500])
@@ -100,6 +102,32 @@ def test_squeezing_changes_no_bit(kernels, inputs):
     wanted = plain.run()
     for rows in [*range(1, 27), 50]:
         assert_array_equal(squeezed.run(squeezed.span(0, rows)), wanted[:rows])
+
+
+@pytest.mark.parametrize("inputs", [3, 258, 581, 4400])
+@pytest.mark.parametrize("outliers", [1, 2, 3])
+def test_the_largest_levels_keep_their_bits_in_a_tall_product(kernels, inputs, outliers):
+    """Winograd's products add such levels to the largest weights, which overflows 16 bits."""
+    draw, x = np.random.default_rng(0), normal(200, inputs)
+    for row, first in itertools.product(x, range(0, inputs, 256)):
+        block = row[first : first + 256]
+        block[draw.integers(len(block), size=outliers)] = draw.choice([-1e3, 1e3], outliers)
+    largest = draw.choice([-255, 255, 1], (40, inputs), p=[0.015, 0.015, 0.97])
+    op, stored = Linear.of({"w": 40}, inputs), stored_as("bfloat16", largest)
+    rig = Rig(kernels, op, x, given={"w": stored}, int16=True)
+    whole = rig.run()
+    assert error(whole, x.astype(float) @ largest.T) < 1e-3
+    assert_array_equal(rig.run_in_pieces(*range(5, 200, 5)), whole)
+
+
+@pytest.mark.parametrize("cache", [1, np.inf])
+def test_weights_that_outgrow_the_cache_are_marked_and_keep_their_bits(kernels, cache, monkeypatch):
+    x, stored = normal(20, 300), stored_as("bfloat16", normal(40, 300, seed=1))
+    wanted, op = product(kernels, x, stored), Linear.of({"w": 40}, 300)
+    monkeypatch.setattr(host, "last_level_cache", lambda: cache)
+    rig = Rig(kernels, op, x, given={"w": stored}, int16=True)
+    assert rig.weights.linears[op].outgrows_cache == (cache == 1)
+    assert_array_equal(rig.run(), wanted)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 50])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stanchion.backends import host
 from stanchion.backends.latent import head_matrices
 from stanchion.backends.native.memory import Arena
 from stanchion.backends.protocol import NONE_LENT
@@ -16,6 +17,7 @@ from stanchion.checkpoint.source import WeightSource
 from stanchion.ops import Call, LatentAttention, Linear, Norm, Vector, costs
 
 FP4_NAMES = {NVFP4: "nvfp4", MXFP4: "mxfp4"}
+CACHED_MULTIPLE = 2  # a cache still keeps a part of weights that are up to this many times its size
 
 
 class Weights:
@@ -47,6 +49,9 @@ class Weights:
         self.norms = {norm: self._norm(norm) for norm in costs.weights(calls, Norm)}
         self.vectors = {v: self._keep(source.vector(v)) for v in costs.weights(calls, Vector)}
         self.bytes = self._arena.allocated
+        if self.bytes > CACHED_MULTIPLE * host.last_level_cache():
+            for matrix in self.linears.values():
+                matrix.outgrows_cache = True
 
     def _linear(self, linear: Linear) -> Any:
         source, shape = self._source, (linear.outputs, linear.inputs, linear.gated)
