@@ -6,7 +6,7 @@ import time
 from stanchion.types.cache import CacheShape
 from stanchion.types.step import Drawn, Step
 from stanchion.worker import service
-from stanchion.worker.runner import Runner
+from stanchion.worker.runner import AwaitMasks, Runner, no_masks
 
 STEP_SECONDS = 0.005  # about as long as a small model's step on an accelerator
 FIRST_WORD, WORDS = 300, 9000  # token ids that are neither special nor single bytes
@@ -16,7 +16,7 @@ class StandInRunner(Runner):
     def allocate(self, cache: CacheShape) -> None:
         pass
 
-    def execute(self, step: Step) -> list[Drawn]:
+    def execute(self, step: Step, await_masks: AwaitMasks = no_masks) -> list[Drawn]:
         time.sleep(STEP_SECONDS)
         tokens = ((draw.sampler.seed + 7919 * draw.position) % WORDS for draw in step.draws)
         return [Drawn(FIRST_WORD + token, -1.0, 1, [], []) for token in tokens]

@@ -61,6 +61,27 @@ def answer(recovery, *tokens, guesses=()):
     recovery.step_done([Drawn(token, 0.0, 1, [], [], b"", guesses) for token in tokens])
 
 
+def test_no_step_is_sent_behind_a_long_one():
+    recovery = proven(scheduler := make(**AHEAD, short_rows=2))
+    add(scheduler, [1, 2, 3], max_tokens=9)
+    assert [len(step.spans[0].tokens) for step in recovery.next_commands()] == [3]
+    answer(recovery, 7)
+    assert [step.spans[0].tokens for step in recovery.next_commands()] == [[7], [LAST_SAMPLED]]
+
+
+def test_a_worker_that_fills_nothing_in_gets_a_relative_span_and_then_its_repeat_whole():
+    recovery = proven(scheduler := make(**AHEAD, fills_in=False))
+    add(scheduler, [1, 2], max_tokens=9)
+    _, second = recovery.next_commands()
+    assert second.spans[0].leeway == Leeway(0, 0)
+    answer(recovery, 7)
+    recovery.next_commands()
+    recovery.step_failed("by chance")
+    answer(recovery, 5)  # the step behind it, which has changed how the seat ended
+    (again,) = recovery.next_commands()
+    assert [(span.start, span.tokens, span.leeway) for span in again.spans] == [(2, [7], None)]
+
+
 def drafting(**fields):
     """In flight: the rows 8, 3 and 4 from position 3, and a relative span."""
     recovery = proven(scheduler := make(**AHEAD, speculation=Speculation(2, 1, 2)))

@@ -48,7 +48,7 @@ class FaultyRunner(Runner):
         time.sleep(seconds)
         self.crawled += 1
 
-    def execute(self, step):
+    def execute(self, step, *masks):
         def holds(run):
             return any(span.tokens[: len(run)] == run for span in step.spans)
 
@@ -67,8 +67,11 @@ class FaultyRunner(Runner):
         if holds(CRAWL):
             for _ in range(20):
                 self.crawl(STALL_SECONDS / 10)
-        results = super().execute(step)
-        return list(map(scripted, step.draws, results)) if cue("script").exists() else results
+        return super().execute(step, *masks)
+
+    def _answer(self, rows, draws):
+        results = super()._answer(rows, draws)
+        return list(map(scripted, draws, results)) if cue("script").exists() else results
 
 
 def scripted(draw, drawn):

@@ -8,6 +8,7 @@ The seed draws the configuration, the requests, their arrivals and aborts, and t
 
 import argparse
 import itertools
+import math
 import random
 from array import array
 from collections import Counter, deque
@@ -112,6 +113,8 @@ class Simulation:
             offloads=prefix_caching and rng.random() < 0.5,
             transfer_bytes=rng.choice([1, 3, 100]),
             speculation=speculation if rng.random() < 0.6 else None,
+            fills_in=rng.random() < 0.5,
+            short_rows=rng.choice([1, 4, math.inf, math.inf]),
         )
         self.fault_rate = rng.choice([0, 0.02, 0.2])
         self.poison_rate = rng.choice([0, 0, 0.25])

@@ -68,5 +68,6 @@ def merge_devices(devices: Sequence[Device]) -> Device:
         cache_groups=tuple(groups),
         cache_bytes=min(room, default=0),
         step_tokens=min(device.step_tokens for device in devices),
+        short_rows=min(device.short_rows for device in devices),
         rank_bytes=tuple(size for device in devices for size in device.rank_bytes),
     )

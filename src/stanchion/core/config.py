@@ -1,5 +1,6 @@
 """The scheduler's settings, as they are derived at start-up."""
 
+import math
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,7 +45,9 @@ class SchedulerConfig:
     balance_rows: int
     row_costs: RowCosts = EVEN_COSTS
     steps_in_flight: int = 1
-    runs_ahead: bool = False  # the worker takes LAST_SAMPLED, relative spans and LateMasks
+    runs_ahead: bool = False  # the worker takes relative spans and LateMasks
+    fills_in: bool = True  # and LAST_SAMPLED in other spans, so that it need not wait for a device
+    short_rows: float = math.inf  # no step is sent behind one of more
     prefix_caching: bool = True
     chunking: bool = True
     chunk_tokens: int | None = None  # the most that one prompt takes of a step

@@ -4,6 +4,7 @@ Steps are repeatable, so the cure for every fault is to run the same work again 
 company. The scheduler does not know.
 """
 
+import math
 from array import array
 from collections import deque
 from dataclasses import dataclass, replace
@@ -100,7 +101,7 @@ class Recovery:
         # One step at a time while in doubt, so that a fault has only one possible cause.
         in_doubt = self._suspects or not self.worker_is_proven
         depth = 1 if in_doubt else self._scheduler.config.steps_in_flight
-        if self._stale or len(self._sent) >= depth:
+        if self._stale or len(self._sent) >= depth or any(map(self._is_long, self._sent)):
             return None
         if not self.worker_is_proven:
             self._sent.append([])
@@ -111,6 +112,11 @@ class Recovery:
         self._sent.append(works)
         self._awaiting = [work for work in works if work.awaits_mask]
         return make_step(works)
+
+    def _is_long(self, works: list[Work]) -> bool:
+        """A step behind it would save next to nothing, and hold up a request that arrives."""
+        most = self._scheduler.config.short_rows
+        return most < math.inf and sum([len(work.span.tokens) for work in works]) > most
 
     def _clear_suspects(self) -> None:
         for sequence, suspicion in list(self._suspects.items()):

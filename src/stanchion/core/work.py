@@ -100,6 +100,7 @@ def work_ahead(
         first = _allowed_by_count(request, start + 1)
         awaits_mask = end > start + 1 and first != _allowed_by_count(request, end)
         mask = b"" if awaits_mask else _pack(first, config.vocab_size)
+    is_relative = end > start + 1 or not config.fills_in
     span = Span(
         start,
         AHEAD,
@@ -113,7 +114,7 @@ def work_ahead(
         SAMPLE,
         sequence.drafts.least_chance,
         sequence.seat,
-        Leeway(sequence.scheduled - start, drafts) if end > start + 1 else None,
+        Leeway(sequence.scheduled - start, drafts) if is_relative else None,
     )
     draw = Draw(
         request.sampler,

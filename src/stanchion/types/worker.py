@@ -122,4 +122,6 @@ class Device:
     longest_joined: int = 0  # the model's
     kind: str = "cpu"  # as --device names it
     runs_ahead: bool = False  # it queues steps without waiting, and fills in their placeholders
+    # If not, the next step is still sent ahead while it works on one of at most so many rows.
+    short_rows: int = 0
     fixes_slots: bool = False  # it makes the adapters' at the start, and can add none

@@ -34,6 +34,12 @@ from stanchion.worker.passes import cut_into_passes, scored_rows, with_spare_pag
 from stanchion.worker.pictures import Pictures
 from stanchion.worker.proposers import JointPages, Proposer, make_proposer
 
+AwaitMasks = Callable[[], LateMasks]
+
+
+def no_masks() -> LateMasks:
+    return LateMasks([])
+
 
 class Runner:
     """Every rank is given every step. Those of the last stage draw, and all draw alike."""
@@ -114,13 +120,11 @@ class Runner:
         self._backlog.finish()  # a resting draft's part of the pages
         return self._stores.transfer(transfer)
 
-    def execute(self, step: Step) -> list[Drawn]:
+    def execute(self, step: Step, await_masks: AwaitMasks = no_masks) -> list[Drawn]:
         """Runs a step of any size in bounded memory. Cutting it up changes no bit."""
-        return list(self.queue(step))
+        return list(self.queue(step, await_masks))
 
-    def queue(
-        self, step: Step, await_masks: Callable[[], LateMasks] = lambda: LateMasks([])
-    ) -> Iterator[Drawn]:
+    def queue(self, step: Step, await_masks: AwaitMasks = no_masks) -> Iterator[Drawn]:
         """As `execute`, but a device may still be at work until the results are read.
 
         If a draw awaits its mask, `await_masks` is called once, with that draw's pass queued.
@@ -165,7 +169,8 @@ class Runner:
             )
             results.append(self._with_guesses(spans, own, drawn))
         whole = itertools.chain.from_iterable(results)
-        if self._rank.is_last_stage and (self._config.draft or _looks_up(draws)):
+        next_may_be_relative = self._config.draft or not self._device.runs_ahead or _looks_up(draws)
+        if self._rank.is_last_stage and next_may_be_relative:
             # `whole` reads the backlog's earlier jobs, which have run by the time this one does.
             return self._backlog.add(lambda: self._endings.note(step.spans, draws, whole))
         return whole

@@ -114,7 +114,7 @@ class WorkerService:
         step = self._steps.decode(command)
         if self._waiter is not None:
             return self._runner.queue(step, self._await_masks)
-        return wire.Executed(self._runner.execute(step))
+        return wire.Executed(self._runner.execute(step, self._await_masks))
 
     def _report_progress(self) -> None:
         """Speaks only when the kernels have advanced: a live thread proves nothing about them.

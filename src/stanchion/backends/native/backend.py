@@ -25,6 +25,7 @@ from stanchion.types.worker import Device, WorkerConfig
 STEP_SECONDS = 0.25
 STEP_CONTEXT = 4096
 SHORTEST_STEP = 32
+SHORT_SECONDS = 0.03  # beside a longer step, the engine's turn between two does not show
 PASS_ROWS = 256  # past this, activations outgrow the processor's cache and nothing is gained
 ROWS_PER_EXPERT = 16
 FLOPS_PER_LANE = {"float32": 8e9, "int16": 16e9}  # sustained by one core
@@ -55,13 +56,16 @@ class NativeBackend:
         self._adapters = Adapters(self._kernels, self._weights.linears, self._dtype)
         core_flops = self._kernels.LANES * FLOPS_PER_LANE[self._products]
         token_flops = costs.flops(self._program.body.calls, STEP_CONTEXT)
-        step_tokens = int(STEP_SECONDS * self._threads * core_flops / max(1, token_flops))
+        rows_a_second = self._threads * core_flops / max(1, token_flops)
+        step_tokens = min(2048, int(STEP_SECONDS * rows_a_second) // 16 * 16)
+        can_be_short = self._weights.bytes < SHORT_SECONDS * self._threads * BYTES_PER_CORE
         return Device(
             backend="native",
             description=f"{self._threads} threads, {chosen_instruction_set()}",
             weight_bytes=self._weights.bytes,
             cache_bytes=int(host.CACHE_SHARE * host.available_memory()),
-            step_tokens=min(2048, max(self._shortest_step(), step_tokens // 16 * 16)),
+            step_tokens=max(self._shortest_step(), step_tokens),
+            short_rows=int(SHORT_SECONDS * rows_a_second) if can_be_short else 0,
             balance_rows=round(core_flops / BYTES_PER_CORE),
         )
 
