@@ -144,7 +144,10 @@ STANCHION_INLINE Vec zero_if_less(Vec a, Vec b, Vec x) {
 
 // Each lane's low 16 bits, first a's and then b's.
 STANCHION_INLINE Words low_halves(Words a, Words b) {
-#if defined(STANCHION_AVX2)
+#if defined(STANCHION_AVX512)  // GCC would join the two halves through memory, and the load would stall
+  const Words evens = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x20000;
+  return Words(_mm512_permutex2var_epi16(__m512i(a), __m512i(evens), __m512i(b)));
+#elif defined(STANCHION_AVX2)
   return Words(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a & 0xffff), __m256i(b & 0xffff)), 0xd8));
 #else
   const Halves both[] = {__builtin_convertvector(a, Halves), __builtin_convertvector(b, Halves)};
