@@ -17,6 +17,14 @@ from tests.support.vision import data_url, noise, png_chunk, png_of_size, saved
 PLAIN = noise(36, 27)
 
 
+def with_palette(image):
+    """`quantize` may merge colours even if it has room for all."""
+    colours, indexes = np.unique(np.reshape(image, (-1, 3)), axis=0, return_inverse=True)
+    palette = Image.fromarray(indexes.reshape(image.height, image.width).astype(np.uint8))
+    palette.putpalette(colours.tobytes())
+    return palette
+
+
 def pixels(source):
     stored = StoredImage(source)
     image = stored.decode()
@@ -51,7 +59,7 @@ def test_damaged_notes_do_not_spoil_a_photo():
 
 
 def test_other_ways_to_store_the_same_pixels_give_them():
-    grey, palette = PLAIN.convert("L"), PLAIN.quantize(128)
+    grey, palette = PLAIN.convert("L"), with_palette(PLAIN)
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
     for data, wanted in [
         (saved(PLAIN, "BMP"), PLAIN),
@@ -77,7 +85,7 @@ def test_what_is_transparent_lies_on_white():
     veiled = Image.fromarray(np.dstack([colours, alpha]))
     wanted = np.round(colours * (alpha / 255) + 255 - alpha)
     np.testing.assert_array_equal(pixels(saved(veiled)), wanted)
-    palette = PLAIN.quantize(128)
+    palette = with_palette(PLAIN)
     is_clear = np.asarray(palette)[..., None] == palette.getpixel((0, 0))
     for format in ("PNG", "GIF"):
         data = saved(palette, format, transparency=palette.getpixel((0, 0)))
@@ -108,7 +116,8 @@ def with_scans(count):
         (png_of_size(9000, 8000), "9000 by 8000 pixels; the limit"),
         (png_of_size(1, 70_000), "along a side"),
         (png_of_size(60_000, 60_000), "too large"),
-        (with_tiles(32_000, 16_000), "its tiles are 32000 by"),
+        (with_tiles(9008, 8000), "its tiles are 9008 by"),
+        (with_tiles(32_000, 16_000), "the limit is"),  # Pillow may refuse it first
         (with_scans(200), "over 100 scans"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
