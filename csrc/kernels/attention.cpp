@@ -127,7 +127,9 @@ class Pass {
     in_.prepare(pool, batch_, scratch_);
     pool.run(int(pieces.size()), [&](int index) {
       const Piece &piece = pieces[index], &next = pieces[std::min(size_t(index + 1), pieces.size() - 1)];
-      attend(piece, is_swept(piece) ? std::nullopt : std::optional(stretch(next)),
+      const int swept = swept_heads(piece), head = tiles_[piece.first_tile].head;
+      if (swept && head % swept == 0) sweep(in_.cache, stretch(piece), std::min(swept, in_.cache.kv_heads - head));
+      attend(piece, swept ? std::nullopt : std::optional(stretch(next)),
              [&](const Tile& tile) { return stored(tile, piece.segment); });
     });
     pool.run(int(tiles_.size()), [&](int t) { reduce(t); });
@@ -185,14 +187,11 @@ class Pass {
     return {in_.cache.paging.table(*tile.span), tile.head, piece.segment};
   }
 
-  // Where that pays, the first of a few heads loads the segment for them all.
-  bool is_swept(const Piece& piece) const {
-    const Cache& cache = in_.cache;
+  // How many heads of its segment are swept at once, if that pays.
+  int swept_heads(const Piece& piece) const {
     const Tile& tile = tiles_[piece.first_tile];
-    if (!is_wide_zen() || tile.selected || piece.tiles * tile.rows * group_ > kFewQueries) return false;
-    const int heads = int(kMostSweptBytes / (cache.head_bytes() * ceil_div(kSegment, cache.paging.page_size)));
-    if (heads && tile.head % heads == 0) sweep(cache, stretch(piece), std::min(heads, cache.kv_heads - tile.head));
-    return heads > 0;
+    if (!is_wide_zen() || tile.selected || piece.tiles * tile.rows * group_ > kFewQueries) return 0;
+    return int(kMostSweptBytes / (in_.cache.head_bytes() * ceil_div(kSegment, in_.cache.paging.page_size)));
   }
 
   // Writes each tile's partials to partials_of(tile), and fetches the keys of `next`.

@@ -11,12 +11,12 @@ inline const bool kIsIntel = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
 constexpr bool kIsIntel = false;
 #endif
 
-// Of these, only Zen 5 has been timed.
+// AMD's cores with AVX-512: Zen 5, which has been timed, and Zen 4. The narrower builds compile nothing for them.
 inline bool is_wide_zen() {
 #if defined(STANCHION_AVX512)
   return !kIsIntel;
 #else
-  return kLanes == 16;  // so that a check in those shapes runs that code on any CPU
+  return kLanes == 16;  // so that the `wide` check runs their code on any CPU
 #endif
 }
 

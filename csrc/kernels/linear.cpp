@@ -171,7 +171,7 @@ void run_task(const Plan& plan, int task, const float* scratch) {
     if (task < plan.bundles) return run_bundle<Tile>(plan, task, scratch);
     const int place = task + plan.bundles * (plan.abreast - 1);
     auto run = plan.expands ? run_stripe<Int16Tile<kSqueezed, Copy::reads>, Int16Tile<kSqueezed, Copy::makes>> : run_stripe<Tile>;
-    if (is_wide_zen() && plan.crosses) run = run_stripe<WinogradTile, WinogradTile::First>;
+    if (plan.crosses()) run = run_stripe<WinogradTile, WinogradTile::First>;
     run(plan, place / plan.stripes.parts, place % plan.stripes.parts, scratch);
   });
 }
@@ -198,7 +198,7 @@ void multiply(Pool& pool, Scratch& scratch, std::span<const Product> products) {
     if (task >= tiles) return shrinks[task - tiles].run(packed);
     const Plan& plan = owner(task, &Plan::first_tile);
     const int tile = task - plan.first_tile;
-    if (is_wide_zen() && plan.crosses && tile % plan.band_tiles) return pack_tile<WinogradTile>(plan, tile, packed);
+    if (plan.crosses() && tile % plan.band_tiles) return pack_tile<WinogradTile>(plan, tile, packed);
     with_tile(*plan.product.matrix, [&]<class Tile>(Tile) { pack_tile<Tile>(plan, tile, packed); });
   });
   pool.run(tasks, [=](int task) {

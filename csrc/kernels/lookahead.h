@@ -26,6 +26,7 @@ class Lookahead {
     return bytes_ ? 1 << halvings_ : 0;
   }
 
+  // Only in those passes, so never without pages.
   template <size_t Bytes>
   STANCHION_INLINE void fetch() {
     const size_t bytes = kLanes == 16 ? Bytes >> halvings_ : Bytes;

@@ -46,7 +46,6 @@ struct Plan {
   Cut tiles, stripes;  // of rows, and of panels
   int bands, band_tiles, slab_width, abreast, bundles;
   bool expands;                        // each squeezed panel, for plain tiles
-  bool crosses;                        // its tiles, but for each band's first. See winograd.h
   size_t offset = 0;                   // of its packed inputs in the scratch
   int first_tile = 0, first_task = 0;  // among all the job's
   int ranks = 0;                       // the most that a row's adapter has
@@ -65,8 +64,7 @@ struct Plan {
       band_tiles = ceil_div(ceil_div(rows + lack, Tile::kRows), bands);
       tiles = {rows, bands * band_tiles, lack};
     });
-    crosses = expands && is_wide_zen();
-    if (crosses) row_floats = WinogradTile::floats_per_row(matrix.inputs);
+    if (crosses()) row_floats = WinogradTile::floats_per_row(matrix.inputs);
     const int to_fit = int((ceil_div(rows, bands) * row_floats - 1) / kCachedFloats + 1);
     const int slabs = tiles.parts == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
     slab_width = round_up(ceil_div(matrix.inputs, slabs), matrix.grain());
@@ -76,9 +74,10 @@ struct Plan {
     bundles = abreast > 1 && panels / abreast >= enough_tasks ? panels / abreast / threads * threads : 0;
   }
 
+  bool crosses() const { return is_wide_zen() && expands; }  // see winograd.h
   bool pauses() const { return slab_width < product.matrix->inputs; }
   int tasks() const { return bands * stripes.parts - bundles * (abreast - 1); }
-  size_t copy_bytes() const { return crosses ? WinogradTile::copy_bytes(slab_width) : expands ? kExpanded.bytes(slab_width) : 0; }
+  size_t copy_bytes() const { return crosses() ? WinogradTile::copy_bytes(slab_width) : expands ? kExpanded.bytes(slab_width) : 0; }
   Slab slab(int begin) const { return {begin, std::min(begin + slab_width, product.matrix->inputs)}; }
   size_t packed(int tile) const { return offset + tiles.first(tile) * row_floats; }
   size_t shrunk(int row) const { return shrunk_offset + size_t(row) * ranks; }
