@@ -2,6 +2,7 @@ from array import array
 
 import pytest
 
+from stanchion.core.config import RowCosts
 from stanchion.core.constraints import BadWords, MinTokens
 from stanchion.core.recovery import Recovery
 from stanchion.types.config import Speculation
@@ -69,8 +70,8 @@ def test_no_step_is_sent_behind_a_long_one():
     assert [step.spans[0].tokens for step in recovery.next_commands()] == [[7], [LAST_SAMPLED]]
 
 
-def test_a_worker_that_fills_nothing_in_gets_a_relative_span_and_then_its_repeat_whole():
-    recovery = proven(scheduler := make(**AHEAD, fills_in=False))
+def test_a_serial_worker_gets_a_relative_span_and_then_its_repeat_whole():
+    recovery = proven(scheduler := make(**AHEAD, short_rows=9))
     add(scheduler, [1, 2], max_tokens=9)
     _, second = recovery.next_commands()
     assert second.spans[0].leeway == Leeway(0, 0)
@@ -80,6 +81,25 @@ def test_a_worker_that_fills_nothing_in_gets_a_relative_span_and_then_its_repeat
     answer(recovery, 5)  # the step behind it, which has changed how the seat ended
     (again,) = recovery.next_commands()
     assert [(span.start, span.tokens, span.leeway) for span in again.spans] == [(2, [7], None)]
+
+
+def test_a_scored_prompt_counts_as_longer():
+    costs = RowCosts(scoring=2)
+    for scores, steps in (None, 2), (0, 1):
+        recovery = proven(scheduler := make(**AHEAD, short_rows=4, row_costs=costs))
+        add(scheduler, [1, 2, 3], max_tokens=9, prompt_logprobs=scores)
+        assert len(recovery.next_commands()) == steps
+
+
+@pytest.mark.parametrize(("short_rows", "is_suspect"), [(9, False), (None, True)])
+def test_a_step_that_a_lost_worker_had_not_begun_is_not_suspected(short_rows, is_suspect):
+    recovery = proven(scheduler := make(**AHEAD, short_rows=short_rows))
+    sequences = []
+    for prompt in [1, 2], [3, 4]:
+        sequences.append(add(scheduler, prompt, max_tokens=1))
+        assert len(recovery.next_commands()) == 1
+    recovery.worker_lost("it hung")
+    assert [bool(recovery.suspicion_of(each)) for each in sequences] == [True, is_suspect]
 
 
 def drafting(**fields):

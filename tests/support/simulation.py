@@ -8,7 +8,6 @@ The seed draws the configuration, the requests, their arrivals and aborts, and t
 
 import argparse
 import itertools
-import math
 import random
 from array import array
 from collections import Counter, deque
@@ -97,7 +96,7 @@ class Simulation:
             step_tokens=rng.choice([2, 5, 16, 100]),
             balance_rows=rng.choice([4, 200]),
             steps_in_flight=rng.choice([1, 1, 2, 4]),
-            runs_ahead=rng.random() < 0.5,
+            runs_ahead=(runs_ahead := rng.random() < 0.5),
             prefix_caching=(prefix_caching := rng.random() < 0.75),
             chunking=rng.random() < 0.75,
             row_costs=RowCosts(scoring=rng.choice([0, 2.5])),
@@ -113,8 +112,7 @@ class Simulation:
             offloads=prefix_caching and rng.random() < 0.5,
             transfer_bytes=rng.choice([1, 3, 100]),
             speculation=speculation if rng.random() < 0.6 else None,
-            fills_in=rng.random() < 0.5,
-            short_rows=rng.choice([1, 4, math.inf, math.inf]),
+            short_rows=rng.choice([None, None, 2, 1000]) if runs_ahead else None,
         )
         self.fault_rate = rng.choice([0, 0.02, 0.2])
         self.poison_rate = rng.choice([0, 0, 0.25])

@@ -63,7 +63,7 @@ class Backend(Protocol):
     def draw(self, rows: list[int], draws: list[Draw]) -> Iterable[Drawn]:
         """Sample or score from these rows of the last forward pass.
 
-        If the device `runs_ahead`, only reading the results waits for it. Another thread does that.
+        If the device `is_asynchronous`, only reading the results waits. Another thread does that.
         """
 
     def emit(self, rows: list[int]) -> Floats:

@@ -1,6 +1,5 @@
 """The scheduler's settings, as they are derived at start-up."""
 
-import math
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,8 +45,9 @@ class SchedulerConfig:
     row_costs: RowCosts = EVEN_COSTS
     steps_in_flight: int = 1
     runs_ahead: bool = False  # the worker takes relative spans and LateMasks
-    fills_in: bool = True  # and LAST_SAMPLED in other spans, so that it need not wait for a device
-    short_rows: float = math.inf  # no step is sent behind one of more
+    # If it runs ahead but ends each step before it reads the next, the most rows that one may
+    # wait behind. A worker that does not wait takes LAST_SAMPLED in any span.
+    short_rows: int | None = None
     prefix_caching: bool = True
     chunking: bool = True
     chunk_tokens: int | None = None  # the most that one prompt takes of a step
@@ -66,3 +66,7 @@ class SchedulerConfig:
     transfer_bytes: int = 64 << 20  # of pages restored between two steps
     speculation: Speculation | None = None
     draft_costs: DraftCosts = FREE_DRAFTS
+
+    @property
+    def is_serial(self) -> bool:
+        return self.short_rows is not None

@@ -4,14 +4,13 @@ Steps are repeatable, so the cure for every fault is to run the same work again 
 company. The scheduler does not know.
 """
 
-import math
 from array import array
 from collections import deque
 from dataclasses import dataclass, replace
 
 from stanchion.core.scheduler import Scheduler
 from stanchion.core.sequence import Sequence, Work
-from stanchion.core.work import make_step
+from stanchion.core.work import is_long, make_step
 from stanchion.types.errors import RequestFaultError, WorkerLostError
 from stanchion.types.step import GREEDY, SAMPLE, Draw, Drawn, LateMasks, Span, Step
 from stanchion.types.transfer import Transfer
@@ -100,8 +99,9 @@ class Recovery:
         self._clear_suspects()
         # One step at a time while in doubt, so that a fault has only one possible cause.
         in_doubt = self._suspects or not self.worker_is_proven
-        depth = 1 if in_doubt else self._scheduler.config.steps_in_flight
-        if self._stale or len(self._sent) >= depth or any(map(self._is_long, self._sent)):
+        config = self._scheduler.config
+        depth = 1 if in_doubt else config.steps_in_flight
+        if self._stale or len(self._sent) >= depth or any(is_long(w, config) for w in self._sent):
             return None
         if not self.worker_is_proven:
             self._sent.append([])
@@ -112,11 +112,6 @@ class Recovery:
         self._sent.append(works)
         self._awaiting = [work for work in works if work.awaits_mask]
         return make_step(works)
-
-    def _is_long(self, works: list[Work]) -> bool:
-        """A step behind it would save next to nothing, and hold up a request that arrives."""
-        most = self._scheduler.config.short_rows
-        return most < math.inf and sum([len(work.span.tokens) for work in works]) > most
 
     def _clear_suspects(self) -> None:
         for sequence, suspicion in list(self._suspects.items()):
@@ -200,7 +195,9 @@ class Recovery:
 
     def worker_lost(self, reason: str) -> None:
         """The worker is being replaced, or its replacement did not start."""
-        running = [work for works in (*self._stale, *self._sent) for work in works]
+        steps = [*self._stale, *self._sent]
+        begun = steps[:1] if self._scheduler.config.is_serial else steps
+        running = [work for works in begun for work in works]
         if not self._has_started:
             self._failed_restarts += 1
         for suspicion in self._knock_on_failures or ():

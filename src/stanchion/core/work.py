@@ -37,6 +37,21 @@ def make_step(works: list[Work]) -> Step:
     return Step([work.span for work in works], draws, moves)
 
 
+def is_long(works: list[Work], config: SchedulerConfig) -> bool:
+    """Whether a step behind it would save next to nothing, and hold up a request that arrives."""
+    if config.short_rows is None:
+        return False
+    rows = 0.0
+    for work in works:
+        span = work.span
+        if work.moves is not NO_MOVES:
+            return True
+        drafts = span.leeway.drafts if span.leeway else 0
+        count = len(span.tokens) + drafts + span.guesses * config.draft_costs.share
+        rows += count * config.row_costs.of(span.start, span.scored > 1)
+    return rows > config.short_rows
+
+
 def make_work(
     sequence: Sequence,
     count: int,
@@ -100,7 +115,7 @@ def work_ahead(
         first = _allowed_by_count(request, start + 1)
         awaits_mask = end > start + 1 and first != _allowed_by_count(request, end)
         mask = b"" if awaits_mask else _pack(first, config.vocab_size)
-    is_relative = end > start + 1 or not config.fills_in
+    is_relative = end > start + 1 or config.is_serial
     span = Span(
         start,
         AHEAD,

@@ -2,7 +2,6 @@
 
 import bisect
 import logging
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -148,7 +147,7 @@ def plan_steps(
     rows: RowCosts = EVEN_COSTS,
 ) -> SchedulerConfig:
     # A token is sampled by the last stage, and the first would need it.
-    runs_ahead = (device.runs_ahead or device.short_rows > 0) and config.grid.stages == 1
+    runs_ahead = (device.is_asynchronous or device.short_rows > 0) and config.grid.stages == 1
     # Half the cores, so that masks made together take about as long as the slowest of them.
     threads = MaskThreads(min(MOST_MASK_THREADS, host.available_cores() // 2 or 1), vocab_size)
     return SchedulerConfig(
@@ -160,8 +159,7 @@ def plan_steps(
         row_costs=rows,
         steps_in_flight=steps_in_flight + runs_ahead,
         runs_ahead=runs_ahead,
-        fills_in=device.runs_ahead,
-        short_rows=device.short_rows if runs_ahead and not device.runs_ahead else math.inf,
+        short_rows=device.short_rows if runs_ahead and not device.is_asynchronous else None,
         prefix_caching=config.enable_prefix_caching,
         offloads=config.stores is not None,
         clock=threads.clock,

@@ -121,7 +121,6 @@ class Device:
     cache_groups: tuple[CacheGroup, ...] = ()
     longest_joined: int = 0  # the model's
     kind: str = "cpu"  # as --device names it
-    runs_ahead: bool = False  # it queues steps without waiting, and fills in their placeholders
-    # If not, the next step is still sent ahead while it works on one of at most so many rows.
-    short_rows: int = 0
+    is_asynchronous: bool = False  # it queues steps without waiting, and fills in placeholders
+    short_rows: int = 0  # if not, it is still sent a step behind one of at most so many rows
     fixes_slots: bool = False  # it makes the adapters' at the start, and can add none

@@ -130,7 +130,7 @@ class Proposer(ABC):
             states = self._room_for_states(feeds)
             for guessing in self._run(feeds, given):
                 unread.append(guessing)
-                _read(earlier if self._device.runs_ahead else unread)
+                _read(earlier if self._device.is_asynchronous else unread)
                 rows = []
                 for (chain, start, tokens), row in zip(guessing.feeds, guessing.rows, strict=True):
                     if chain.wants_more:

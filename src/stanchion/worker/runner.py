@@ -169,11 +169,13 @@ class Runner:
             )
             results.append(self._with_guesses(spans, own, drawn))
         whole = itertools.chain.from_iterable(results)
-        next_may_be_relative = self._config.draft or not self._device.runs_ahead or _looks_up(draws)
-        if self._rank.is_last_stage and next_may_be_relative:
+        if self._rank.is_last_stage and self._next_may_be_relative(draws):
             # `whole` reads the backlog's earlier jobs, which have run by the time this one does.
             return self._backlog.add(lambda: self._endings.note(step.spans, draws, whole))
         return whole
+
+    def _next_may_be_relative(self, draws: list[Draw]) -> bool:
+        return not self._device.is_asynchronous or bool(self._config.draft) or _looks_up(draws)
 
     def _with_guesses(
         self, spans: list[Span], draws: list[Draw], drawn: Iterable[Drawn]

@@ -99,7 +99,7 @@ class WorkerService:
             self._rank = command.config.rank
             self._runner = self._make_runner(command.config)
             device = self._runner.load()
-            self._waiter = ThreadPoolExecutor(1) if device.runs_ahead else None
+            self._waiter = ThreadPoolExecutor(1) if device.is_asynchronous else None
             return wire.Loaded(device)
         assert self._runner is not None
         if isinstance(command, wire.Allocate):

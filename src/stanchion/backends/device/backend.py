@@ -76,7 +76,7 @@ class TensorBackend:
             cache_bytes=accelerator.cache_room(needed),
             step_tokens=accelerator.max_rows,
             balance_rows=accelerator.balance_rows,
-            runs_ahead=True,
+            is_asynchronous=True,
             fixes_slots=True,
         )
 
