@@ -8,7 +8,7 @@
 
 namespace STANCHION_ISA {
 
-// Zen 5, which has the wider vectors, gains nothing from more streams, and Intel's wide cores get theirs from
+// Zen 5, which has the wider vectors, reads one stream best, and Intel's wide cores get theirs from
 // streams.h. Of the narrower cores, only Zen 3 has been timed.
 constexpr bool kWantsStreams = kLanes < 16;
 
