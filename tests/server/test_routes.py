@@ -52,6 +52,18 @@ def test_metrics_count_what_happened(server):
     assert 'stanchion:weight_bytes{engine="0",model_name="tiny",rank="0"}' in text
 
 
+def test_short_steps_run_ahead_and_give_the_tokens_of_requests_for_one_each(server):
+    fields = {"repetition_penalty": 1.3, "temperature": 1, "seed": 5, "return_token_ids": True}
+    fields |= {"ignore_eos": True}
+    prompt, before = token_ids(9), server.metric("stanchion:rows_run_ahead_total")
+    tokens = list(prompt)
+    for _ in range(8):
+        tokens += server.choice(prompt=tokens, max_tokens=1, **fields)["token_ids"]
+    assert server.metric("stanchion:rows_run_ahead_total") == before
+    assert prompt + server.choice(prompt=prompt, **fields)["token_ids"] == tokens
+    assert server.metric("stanchion:rows_run_ahead_total") == before + 7
+
+
 def test_the_models_generation_config_fills_in_what_a_request_leaves_out(server, tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
     edit_json(folder / "generation_config.json", top_k=1, max_new_tokens=5)
