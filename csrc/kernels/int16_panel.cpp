@@ -31,6 +31,16 @@ std::array<uint32_t, 6> squeezed_vectors(std::array<uint32_t, 4> pairs) {
   return {codes(0), codes(2), pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
+// The sum of w0.w1 over a block, as winograd.h has it. Zeros follow the weights, to a whole vector.
+uint32_t winograd_term(const float* weights, int count, float factor) {
+  Ints total{};
+  for (int k = 0; k < count; k += 2 * kLanes) {
+    const auto levels = [&](int first) { return levels_of(first < count ? load(weights + first) : Vec{}, factor); };
+    total = dot_neighbours(low_halves(levels(k), levels(k + kLanes)), total);
+  }
+  return wrapping_sum(total);
+}
+
 }  // namespace
 
 void Int16Row::write(CacheType type, const void* weights) const {
@@ -50,6 +60,10 @@ void Int16Row::write(CacheType type, const void* weights) const {
   }
 
   store_as(header + (side * kLanes + lane) * sizeof(float), scale);
+  for (int k = 0; is_wide_zen() && side == 0 && k < inputs; k += kInt16Block) {
+    const uint32_t term = winograd_term(floats + k, std::min(kInt16Block, inputs - k), 1 / scale);
+    store_as(header + int16_header_bytes(k) + lane * sizeof term, term);
+  }
   uint8_t* octet = panel + lane * sizeof(float);
   for (int k = 0; k < inputs; k += kOctet, octet += layout.bytes()) {
     const auto pairs = load_as<std::array<uint32_t, 4>>(levels + 2 * k);
@@ -70,8 +84,8 @@ void Int16Row::read(float* out) const {
   for (int k = 0; k < inputs; k += 2) {
     const uint8_t* octet = panel + k / kOctet * layout.bytes();
     const int at = k % kOctet / 2;
-    const Sides sides = layout.is_squeezed ? parted(read_pair<kSqueezed>(octet, plane_bytes, at))
-                                           : read_pair<kPlain>(octet, plane_bytes, at);
+    Sides sides = layout.is_squeezed ? read_pair<kSqueezed>(octet, plane_bytes, at) : read_pair<kPlain>(octet, plane_bytes, at);
+    if (layout.is_squeezed) sides[1] = Words(Shorts(sides[1]) - Shorts(sides[0]));
     const uint32_t pair = sides[side][lane];
     out[k] = int16_t(pair) * scale;
     if (k + 1 < inputs) out[k + 1] = int16_t(pair >> 16) * scale;

@@ -1,5 +1,5 @@
 // A panel of float weights that are held as 16-bit integers, in octets of eight inputs. Its header has
-// a scale for each output.
+// a scale for each output and then, where winograd.h needs them, the left side's terms for each block.
 //
 // An octet has four pairs of inputs, and a pair has a left and a right vector of words. Spare
 // inputs have weights of zero, so they may meet anything.
@@ -13,6 +13,7 @@
 
 #include <array>
 
+#include "cores.h"
 #include "dispatch.h"
 #include "int16.h"
 #include "planes.h"
@@ -23,6 +24,16 @@ constexpr int kOctet = 8;
 constexpr int kInt16Block = 256;  // inputs whose products are summed exactly
 
 using Int16Header = std::array<Vec, 2>;  // each side's scales
+
+// Of a panel that had only so many inputs.
+inline size_t int16_header_bytes(int inputs) { return sizeof(Int16Header) + is_wide_zen() * ceil_div(inputs, kInt16Block) * sizeof(Words); }
+
+// Adds the dot product of each even word and the next, in some lane.
+STANCHION_INLINE Ints dot_neighbours(Words words, Ints total) {
+  return dot_pairs(words, shuffle(words, Words{}, [](int lane) { return lane % 2 ? kLanes : lane + 1; }), total);
+}
+
+STANCHION_INLINE uint32_t wrapping_sum(Ints lanes) { return fold(Words(lanes), [](auto a, auto b) { return a + b; }); }
 
 constexpr bool kCanSqueeze = kLanes >= 8;  // the narrower builds have no instruction for dot_bytes
 
@@ -38,7 +49,7 @@ struct OctetLayout {
 };
 
 constexpr OctetLayout kPlain{false}, kSqueezed{kCanSqueeze};  // alike in a build that cannot squeeze
-constexpr OctetLayout kExpanded{false, 1};  // a squeezed panel's copy, which stays in the cache
+constexpr OctetLayout kExpanded{false, 1};  // a squeezed panel's pairs as they are read, which stay in the cache
 
 // Signed bytes, by code.
 constexpr ByteTable kPowers = {1, 2, 4, 8, 16, 32, 64, 0, 0xff, 0xfe, 0xfc, 0xf8, 0xf0, 0xe0, 0xc0, 0};
@@ -55,9 +66,6 @@ STANCHION_INLINE Sides read_pair(const uint8_t* octet, size_t plane_bytes, int p
   const Words digits = stored(2 + pair), powers = look_up(kPowers, stored(pair / 2) >> pair % 2 * 4 & 0x0f0f0f0f);
   return {dot_bytes(digits & 0x00ff00ff, powers), dot_bytes(digits, powers)};
 }
-
-// A squeezed pair, as a plain octet holds it.
-STANCHION_INLINE Sides parted(Sides summed) { return {summed[0], Words(Shorts(summed[1]) - Shorts(summed[0]))}; }
 
 // One output's weights in a panel.
 struct Int16Row {

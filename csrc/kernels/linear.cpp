@@ -117,8 +117,8 @@ void run_tile(const Plan& plan, int tile, const Panels& panels, const float* scr
   });
 }
 
-template <class Tile, class FirstTile = Tile>
-void run_stripe(const Plan& plan, int band, int stripe, const float* scratch) {
+template <class FirstTile, class Tile = FirstTile>
+void run_tiles(const Plan& plan, int band, int stripe, const float* scratch) {
   thread_local Scratch own;
   thread_local int next_panel;
   const int first_panel = plan.stripes.first(stripe), end_panel = plan.stripes.first(stripe + 1);
@@ -166,13 +166,23 @@ void run_bundle(const Plan& plan, int index, const float* scratch) {
   });
 }
 
+// One band of one stripe. Only tiles of squeezed weights have a copy to make.
+template <class Tile>
+void run_stripe(Tile, const Plan& plan, int band, int stripe, const float* scratch) {
+  run_tiles<Tile>(plan, band, stripe, scratch);
+}
+
+template <template <OctetLayout, Copy> class Tile>
+void run_stripe(Tile<kSqueezed, Copy::none>, const Plan& plan, int band, int stripe, const float* scratch) {
+  if (plan.expands) run_tiles<Tile<kSqueezed, Copy::makes>, Tile<kSqueezed, Copy::reads>>(plan, band, stripe, scratch);
+  else run_tiles<Tile<kSqueezed, Copy::none>>(plan, band, stripe, scratch);
+}
+
 void run_task(const Plan& plan, int task, const float* scratch) {
-  with_tile(*plan.product.matrix, [&]<class Tile>(Tile) {
+  with_tile(plan.product, [&]<class Tile>(Tile tile) {
     if (task < plan.bundles) return run_bundle<Tile>(plan, task, scratch);
     const int place = task + plan.bundles * (plan.abreast - 1);
-    auto run = plan.expands ? run_stripe<Int16Tile<kSqueezed, Copy::reads>, Int16Tile<kSqueezed, Copy::makes>> : run_stripe<Tile>;
-    if (plan.crosses()) run = run_stripe<WinogradTile, WinogradTile::First>;
-    run(plan, place / plan.stripes.parts, place % plan.stripes.parts, scratch);
+    run_stripe(tile, plan, place / plan.stripes.parts, place % plan.stripes.parts, scratch);
   });
 }
 
@@ -197,9 +207,7 @@ void multiply(Pool& pool, Scratch& scratch, std::span<const Product> products) {
   pool.run(tiles + int(shrinks.size()), [=, &shrinks](int task) {
     if (task >= tiles) return shrinks[task - tiles].run(packed);
     const Plan& plan = owner(task, &Plan::first_tile);
-    const int tile = task - plan.first_tile;
-    if (plan.crosses() && tile % plan.band_tiles) return pack_tile<WinogradTile>(plan, tile, packed);
-    with_tile(*plan.product.matrix, [&]<class Tile>(Tile) { pack_tile<Tile>(plan, tile, packed); });
+    with_tile(plan.product, [&]<class Tile>(Tile) { pack_tile<Tile>(plan, task - plan.first_tile, packed); });
   });
   pool.run(tasks, [=](int task) {
     const Plan& plan = owner(task, &Plan::first_task);

@@ -131,7 +131,7 @@ struct Matrix {
   bool round_inputs;  // for dot products: to 8 bits for integers, and with float weights to 16
   size_t panel_bytes = bytes_before(inputs);  // in each plane
   size_t plane_bytes = panels() * panel_bytes;
-  size_t panel_header_bytes = is_int16() ? sizeof(Int16Header) : size_t(groups()) * header_bytes(format);
+  size_t panel_header_bytes = is_int16() ? int16_header_bytes(inputs) : size_t(groups()) * header_bytes(format);
   bool outgrows_cache = false;  // with the model's other weights, so no step finds what the one before read
   void* data = nullptr;         // bytes() long and zeroed, so that spare lanes and inputs are 0
   const float* bias = nullptr;  // one per stored row, or null

@@ -53,14 +53,23 @@ STANCHION_INLINE float sum(int count, Term term) {
   return totals.sum();
 }
 
-// The largest absolute value, or NaN. As integers, magnitudes keep their order and NaN is the largest.
-STANCHION_INLINE float magnitude_of(const float* values, int count) {
+// The largest absolute values so far. As integers, magnitudes keep their order and NaN is the largest.
+struct Magnitudes {
   Ints largest{};
-  for (int i = 0; i < count; i += kLanes) {
-    const Ints magnitude = Ints(load_first(values + i, count - i)) & 0x7fffffff;
+
+  STANCHION_INLINE void add(Vec values) {
+    const Ints magnitude = Ints(values) & 0x7fffffff;
     largest = magnitude > largest ? magnitude : largest;
   }
-  return std::bit_cast<float>(fold(largest, [](auto a, auto b) { return a > b ? a : b; }));
+
+  STANCHION_INLINE float peak() const { return std::bit_cast<float>(fold(largest, [](auto a, auto b) { return a > b ? a : b; })); }
+};
+
+// The largest absolute value, or NaN.
+STANCHION_INLINE float magnitude_of(const float* values, int count) {
+  Magnitudes largest;
+  for (int i = 0; i < count; i += kLanes) largest.add(load_first(values + i, count - i));
+  return largest.peak();
 }
 
 // The largest value that is not NaN, or minus infinity.

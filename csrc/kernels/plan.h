@@ -13,6 +13,23 @@
 
 namespace STANCHION_ISA {
 
+// Calls body(the kind of tile for this product).
+template <class Body>
+void with_tile(const Product& product, Body body) {
+  const Matrix& matrix = *product.matrix;
+  // A lone tile waits for memory, so it would only pay for Winograd's terms.
+  if (matrix.is_int16() && is_wide_zen() && product.rows > Int16Tile<kPlain>::kRows) {
+    return matrix.is_squeezed() ? body(WinogradTile<kSqueezed>{}) : body(WinogradTile<kPlain>{});
+  }
+  if (matrix.is_int16()) return matrix.is_squeezed() ? body(Int16Tile<kSqueezed>{}) : body(Int16Tile<kPlain>{});
+  with_format(matrix.format, [&](auto format) {
+    if constexpr (is_integer(format())) {
+      if (matrix.round_inputs) return body(IntegerTile<format()>{});
+    }
+    body(FloatTile<format()>{});
+  });
+}
+
 struct Plan {
   static constexpr size_t kCachedFloats = (384 << 10) / sizeof(float);
   // A thinner band would wait for the weights, which every band reads.
@@ -22,7 +39,7 @@ struct Plan {
   // A panel's slab has to stay in the cache too, for the band's later tiles.
   static constexpr int kWidestSlab = 4096;
   // With more, a band's first tile expands each squeezed panel for the others.
-  static constexpr int kMostSqueezedRows = kRegisters == 32 ? 36 : 6;
+  static int most_squeezed_rows() { return is_wide_zen() ? 20 : kRegisters == 32 ? 36 : 6; }
   // The product's first tile is shorter for it, to free registers. With several bands, that matters little.
   static constexpr int kRowsForExpanding = 2;
   static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
@@ -54,17 +71,16 @@ struct Plan {
   Plan(const Product& planned, int threads) : product(planned) {
     const Matrix& matrix = *product.matrix;
     const int rows = product.rows, panels = matrix.panels(), enough_tasks = kTasksPerThread * threads;
-    with_tile(matrix, [&]<class Tile>(Tile) {
+    with_tile(product, [&]<class Tile>(Tile) {
       row_floats = Tile::floats_per_row(matrix.inputs), abreast = Tile::abreast(rows);
       const int fitting = int(kCachedFloats / Tile::floats_per_row(matrix.grain()));
       bands = ceil_div(rows, fitting < kThinnestBand ? kTallestBand : std::min(fitting, kTallestBand));
       if (rows >= threads * kOwnBand) bands = round_up(bands, threads);
-      expands = matrix.is_squeezed() && ceil_div(rows, bands) > kMostSqueezedRows;
+      expands = matrix.is_squeezed() && ceil_div(rows, bands) > most_squeezed_rows();
       const int lack = expands ? kRowsForExpanding : 0;
       band_tiles = ceil_div(ceil_div(rows + lack, Tile::kRows), bands);
       tiles = {rows, bands * band_tiles, lack};
     });
-    if (crosses()) row_floats = WinogradTile::floats_per_row(matrix.inputs);
     const int to_fit = int((ceil_div(rows, bands) * row_floats - 1) / kCachedFloats + 1);
     const int slabs = tiles.parts == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
     slab_width = round_up(ceil_div(matrix.inputs, slabs), matrix.grain());
@@ -74,10 +90,9 @@ struct Plan {
     bundles = abreast > 1 && panels / abreast >= enough_tasks ? panels / abreast / threads * threads : 0;
   }
 
-  bool crosses() const { return is_wide_zen() && expands; }  // see winograd.h
   bool pauses() const { return slab_width < product.matrix->inputs; }
   int tasks() const { return bands * stripes.parts - bundles * (abreast - 1); }
-  size_t copy_bytes() const { return crosses() ? WinogradTile::copy_bytes(slab_width) : expands ? kExpanded.bytes(slab_width) : 0; }
+  size_t copy_bytes() const { return expands ? kExpanded.bytes(slab_width) : 0; }
   Slab slab(int begin) const { return {begin, std::min(begin + slab_width, product.matrix->inputs)}; }
   size_t packed(int tile) const { return offset + tiles.first(tile) * row_floats; }
   size_t shrunk(int row) const { return shrunk_offset + size_t(row) * ranks; }

@@ -54,6 +54,10 @@ struct Panels {
     }
   }
 
+  STANCHION_INLINE void append_to_copy(const Sides& pair) {
+    for (const Words side : pair) store_as(copy, side), copy += sizeof side;
+  }
+
   template <Format F, int Planes>
   STANCHION_INLINE Group<F, Planes> group(size_t offset = 0) const { return {header, start + offset, apart}; }
 
@@ -131,7 +135,7 @@ struct FloatTile {
   }
 };
 
-// In a band of several tiles, the first makes a plain copy of a squeezed panel, and the rest read that.
+// In a band of several tiles, the first makes an expanded copy of a squeezed panel, and the rest read that.
 enum class Copy { none, makes, reads };
 
 // Inputs rounded to 16 bits. A block has each row's levels, and the scales follow the last block.
@@ -180,9 +184,7 @@ struct Int16Tile {
         STANCHION_UNROLL for (int pair = 0; pair < kOctet / 2; pair++) {
           const Sides weights = kReadsAhead ? std::exchange(next, read(pair + 1)) : read(pair);
           if (kReadsAhead) compute_now(next[0]), compute_now(next[1]);
-          if (Use == Copy::makes) {
-            for (const Words side : parted(weights)) store_as(panels.copy, side), panels.copy += sizeof side;
-          }
+          if (Use == Copy::makes) panels.append_to_copy(weights);
           STANCHION_UNROLL for (int row = 0; row < Rows; row++) {
             const Words input = splat_word(words + row * kWords + pair);
             left[row] = dot_pairs(input, weights[0], left[row]);
@@ -192,11 +194,16 @@ struct Int16Tile {
         octet += kRead.bytes();
       }
       forget_memory();
-      STANCHION_UNROLL for (int i = 0; i < Rows; i++) {
-        if (kRead.is_squeezed) right[i] = Ints(Words(right[i]) - Words(left[i]));  // the sum of both may have wrapped
-        out[i][0] = fma(to_float(left[i]), splat(scales[i]), out[i][0]);
-        out[i][1] = fma(to_float(right[i]), splat(scales[i]), out[i][1]);
-      }
+      add_block<Rows>(left, right, scales, out);
+    }
+  }
+
+  template <int Rows>
+  static STANCHION_INLINE void add_block(const Ints* left, const Ints* right, const float* scales, Vec (*out)[2]) {
+    STANCHION_UNROLL for (int i = 0; i < Rows; i++) {
+      const Ints own = Stored.is_squeezed ? Ints(Words(right[i]) - Words(left[i])) : right[i];  // the sum of both may have wrapped
+      out[i][0] = fma(to_float(left[i]), splat(scales[i]), out[i][0]);
+      out[i][1] = fma(to_float(own), splat(scales[i]), out[i][1]);
     }
   }
 };
@@ -223,36 +230,36 @@ struct IntegerTile {
 
   static void pack(const float* x, const Matrix& matrix, int row, int height, float* tile) {
     const int inputs = matrix.inputs;
-    Block* block = reinterpret_cast<Block*>(tile) + row;
+    Block* blocks = reinterpret_cast<Block*>(tile) + row;
+    // All the peaks come first, since each is a long wait for one number.
+    for (int k = 0, at = 0; k < inputs; k += kBlock, at += height) blocks[at].scale = peak_of(x + k, inputs - k);
     for (int base = 0; base < inputs; base += matrix.group) {
-      Block& first = *block;
+      Block& first = *blocks;
       float minus_sum = 0;
-      for (int k = base; k < std::min(inputs, base + matrix.group); k += kBlock, block += height) {
-        round_block(x + k, inputs - k, *block);
-        minus_sum -= block->scale * float(block->sum);
+      for (int k = base; k < std::min(inputs, base + matrix.group); k += kBlock, blocks += height) {
+        round_block(x + k, inputs - k, blocks->scale, *blocks);
+        minus_sum -= blocks->scale * float(blocks->sum);
       }
       first.minus_group_sum = minus_sum;
     }
   }
 
   // What is rounded to 127: the largest value or, for Dot<8>, the largest sum of a pair if that is more.
-  static STANCHION_INLINE float peak_of(const float* values) {
-    if (bits_of(F) < 8) return magnitude_of(values, kBlock);
-    alignas(64) float both[2 * kBlock];
+  static STANCHION_INLINE float peak_of(const float* x, int count) {
+    Magnitudes largest;
     STANCHION_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-      const Vec own = load(values + i);
-      store(both + i, own), store(both + kBlock + i, own + shuffle(own, own, [](int lane) { return lane ^ 1; }));
+      const Vec own = load_first(x + i, count - i);
+      largest.add(own);
+      if (bits_of(F) == 8) largest.add(own + shuffle(own, own, [](int lane) { return lane ^ 1; }));
     }
-    return magnitude_of(both, 2 * kBlock);
+    return largest.peak();
   }
 
-  static STANCHION_INLINE void round_block(const float* x, int count, Block& block) {
-    alignas(64) float values[kBlock];
-    STANCHION_UNROLL for (int i = 0; i < kBlock; i += kLanes) store(values + i, load_first(x + i, count - i));
-    const float peak = peak_of(values), inverse = peak > kTiny ? 127 / peak : 0;
+  static STANCHION_INLINE void round_block(const float* x, int count, float peak, Block& block) {
+    const float inverse = peak > kTiny ? 127 / peak : 0;
     Ints total{};
     STANCHION_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
-      const Ints levels = Ints(levels_of(load(values + i), inverse) << 24) >> 24;
+      const Ints levels = Ints(levels_of(load_first(x + i, count - i), inverse) << 24) >> 24;
       store_as(block.levels + i, narrow(Words(levels)));
       total += levels;
     }
@@ -309,16 +316,5 @@ struct IntegerTile {
     }
   }
 };
-
-template <class Body>
-void with_tile(const Matrix& matrix, Body body) {
-  if (matrix.is_int16()) return matrix.is_squeezed() ? body(Int16Tile<kSqueezed>{}) : body(Int16Tile<kPlain>{});
-  with_format(matrix.format, [&](auto format) {
-    if constexpr (is_integer(format())) {
-      if (matrix.round_inputs) return body(IntegerTile<format()>{});
-    }
-    body(FloatTile<format()>{});
-  });
-}
 
 }  // namespace STANCHION_ISA

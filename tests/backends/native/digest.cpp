@@ -115,7 +115,7 @@ void check_linear(Pool& pool, Format format, bool is_tall) {
                   x.data());
   // Outliers, which Winograd's products take apart.
   std::vector<float> spikes(inputs, 1);
-  for (int k = between(0, 100); is_tall && k < inputs; k += between(1, 200)) spikes[k] = 100;
+  for (int k = between(0, 100); rows > 12 && k < inputs; k += between(1, 200)) spikes[k] = 100;
   program.combine({{x.data(), size_t(inputs)}, inputs}, {{spikes.data(), 0}, inputs}, true, {}, x.data());
   program.linear(x.data(), weights.matrix, any_activation(), residual.data(), out.data());
   Batch batch{rows, {}, std::vector<int>(rows)};

@@ -106,18 +106,20 @@ def test_squeezing_changes_no_bit(kernels, inputs):
 
 @pytest.mark.parametrize("inputs", [3, 258, 581, 4400])
 @pytest.mark.parametrize("outliers", [1, 2, 3])
-def test_the_largest_levels_keep_their_bits_in_a_tall_product(kernels, inputs, outliers):
+@pytest.mark.parametrize("kind", ["bfloat16", "float16"])
+def test_the_largest_levels_keep_their_bits_in_a_tall_product(kernels, inputs, outliers, kind):
     """Winograd's products add such levels to the largest weights, which overflows 16 bits."""
     draw, x = np.random.default_rng(0), normal(200, inputs)
     for row, first in itertools.product(x, range(0, inputs, 256)):
         block = row[first : first + 256]
         block[draw.integers(len(block), size=outliers)] = draw.choice([-1e3, 1e3], outliers)
     largest = draw.choice([-255, 255, 1], (40, inputs), p=[0.015, 0.015, 0.97])
-    op, stored = Linear.of({"w": 40}, inputs), stored_as("bfloat16", largest)
+    op, stored = Linear.of({"w": 40}, inputs), stored_as(kind, largest)
     rig = Rig(kernels, op, x, given={"w": stored}, int16=True)
     whole = rig.run()
     assert error(whole, x.astype(float) @ largest.T) < 1e-3
-    assert_array_equal(rig.run_in_pieces(*range(5, 200, 5)), whole)
+    for rows in 5, 16:
+        assert_array_equal(rig.run_in_pieces(*range(rows, 200, rows)), whole)
 
 
 @pytest.mark.parametrize("cache", [1, np.inf])
