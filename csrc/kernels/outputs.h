@@ -28,28 +28,25 @@ class Outputs {
   }
 
   STANCHION_KERNEL void finish(Vec (*__restrict sums)[2], const float* scratch) const {
-    if (matrix_.is_int16()) scale(sums);
-    if (matrix_.factors || matrix_.bias) adjust(sums);
+    Int16Header scales = matrix_.is_int16() ? load_as<Int16Header>(matrix_.header(panel_)) : Int16Header{splat(1), splat(1)};
+    if (matrix_.factors || matrix_.bias || plan_.ranks) adjust(sums, std::exchange(scales, {splat(1), splat(1)}));
     if (plan_.ranks) add_deltas(sums, scratch);
-    activate(sums);
-    write(sums);
+    product_.activation.with_fixed_kind([&](const Activation activation) __attribute__((always_inline)) {
+      if (matrix_.gated) write<true>(sums, scales, activation);
+      else write<false>(sums, scales, activation);
+    });
   }
 
  private:
   int half(int side) const { return matrix_.gated ? side : 0; }
   int column(int side) const { return matrix_.gated ? first_ : first_ + side * kLanes; }
 
-  STANCHION_INLINE void scale(Vec (*sums)[2]) const {
-    const auto [left, right] = load_as<Int16Header>(matrix_.header(panel_));
-    for (int i = 0, height = height_; i < height; i++) sums[i][0] *= left, sums[i][1] *= right;
-  }
-
-  STANCHION_KERNEL void adjust(Vec (*__restrict sums)[2]) const {
+  STANCHION_KERNEL void adjust(Vec (*__restrict sums)[2], const Int16Header& scales) const {
     for (int side = 0; side < sides_; side++) {
       const int stored_row = half(side) * matrix_.outputs + column(side), count = matrix_.outputs - column(side);
       const Vec factors = matrix_.factors ? load_first(matrix_.factors + stored_row, count) : splat(1);
       const Vec bias = matrix_.bias ? load_first(matrix_.bias + stored_row, count) : splat(-0.0f);  // changes no value
-      for (int i = 0; i < height_; i++) sums[i][side] = sums[i][side] * factors + bias;
+      for (int i = 0; i < height_; i++) sums[i][side] = sums[i][side] * scales[side] * factors + bias;
     }
   }
 
@@ -67,27 +64,19 @@ class Outputs {
     }
   }
 
-  STANCHION_INLINE void activate(Vec (*sums)[2]) const {
-    const int height = height_;
-    product_.activation.with_fixed_kind([&](const Activation activation) __attribute__((always_inline)) {
-      if (matrix_.gated) {
-        for (int i = 0; i < height; i++) sums[i][0] = activation.gate(sums[i][0], sums[i][1]);
-      } else {
-        for (int i = 0; i < height; i++) sums[i][0] = activation(sums[i][0]), sums[i][1] = activation(sums[i][1]);
-      }
-    });
-  }
-
-  STANCHION_INLINE void write(const Vec (*sums)[2]) const {
+  // One pass, so that the arithmetic goes on while the stores wait for their lines.
+  template <bool Gated>
+  STANCHION_INLINE void write(const Vec (*sums)[2], const Int16Header scales, const Activation activation) const {
     const RowView<float> out = product_.out;
     const RowView<const float> residual = product_.residual;
     const int first = first_, count = std::min(matrix_.outputs - first, matrix_.outputs_per_panel());
     for (int row = first_row_, end = row + height_; row < end; row++, sums++) {
       float* to = out[row] + first;
       const float* added = residual.data ? residual[row] + first : nullptr;
-      STANCHION_UNROLL for (int side = 0; side < 2; side++) {
+      const Vec own[2] = {(*sums)[0] * scales[0], (*sums)[1] * scales[1]};
+      STANCHION_UNROLL for (int side = 0; side < (Gated ? 1 : 2); side++) {
         const int at = side * kLanes;
-        const Vec value = (*sums)[side];
+        const Vec value = Gated ? activation.gate(own[0], own[1]) : activation(own[side]);
         if (at < count) store_first(to + at, added ? value + load_first(added + at, count - at) : value, count - at);
       }
     }
