@@ -126,11 +126,11 @@ class Pass {
     scratch_ = scratch.floats(floats);
     in_.prepare(pool, batch_, scratch_);
     pool.run(int(pieces.size()), [&](int index) {
-      const Piece &piece = pieces[index], &next = pieces[std::min(size_t(index + 1), pieces.size() - 1)];
+      const Piece& piece = pieces[index];
       const int swept = swept_heads(piece), head = tiles_[piece.first_tile].head;
+      const Piece& next = pieces[std::min<size_t>(index + std::max(1, swept), pieces.size() - 1)];
       if (swept && head % swept == 0) sweep(in_.cache, stretch(piece), std::min(swept, in_.cache.kv_heads - head));
-      attend(piece, swept ? std::nullopt : std::optional(stretch(next)),
-             [&](const Tile& tile) { return stored(tile, piece.segment); });
+      attend(piece, stretch(next), swept > 0, [&](const Tile& tile) { return stored(tile, piece.segment); });
     });
     pool.run(int(tiles_.size()), [&](int t) { reduce(t); });
   }
@@ -191,12 +191,13 @@ class Pass {
   int swept_heads(const Piece& piece) const {
     const Tile& tile = tiles_[piece.first_tile];
     if (!is_wide_zen() || tile.selected || piece.tiles * tile.rows * group_ > kFewQueries) return 0;
-    return int(kMostSweptBytes / (in_.cache.head_bytes() * ceil_div(kSegment, in_.cache.paging.page_size)));
+    const size_t head_bytes = in_.cache.head_bytes() * ceil_div(kSegment, in_.cache.paging.page_size);
+    return std::min(in_.cache.kv_heads, int(kMostSweptBytes / head_bytes));
   }
 
   // Writes each tile's partials to partials_of(tile), and fetches the keys of `next`.
   template <class PartialsOf>
-  void attend(const Piece& piece, std::optional<Stretch> next, PartialsOf partials_of) const {
+  void attend(const Piece& piece, const Stretch& next, bool is_swept, PartialsOf partials_of) const {
     thread_local std::vector<Query> queries;
     queries.clear();
     const int base = piece.segment * kSegment;
@@ -214,7 +215,7 @@ class Pass {
     const Tile& tile = tiles_[piece.first_tile];
     const Segment segment = tile.selected ? gather(in_.cache, tile, piece.segment)
                                           : Segment{in_.cache, stretch(piece), next, tile.first_key(),
-                                                    tile.end_key(), in_.positions.chunk};
+                                                    tile.end_key(), in_.positions.chunk, is_swept};
     segment.attend(queries, in_.rotation_stride(batch_.rows));
   }
 
@@ -239,7 +240,7 @@ class Pass {
     for (int segment = tile.first_segment(); segment < tile.end_segment(); segment++) {
       const bool is_stored = segment < tile.first_segment() + tile.stored;
       const Piece piece{t, 1, segment};
-      if (!is_stored) attend(piece, stretch(after(piece)), [&](const Tile&) { return spare; });
+      if (!is_stored) attend(piece, stretch(after(piece)), false, [&](const Tile&) { return spare; });
       float* next = is_stored ? stored(tile, segment) : spare;
       for (int q = 0; q < count; q++) {
         Partial(merged + q * stride_).absorb(Partial(next + q * stride_), size_);

@@ -8,49 +8,63 @@ namespace STANCHION_ISA {
 
 // Fetches the pages of the next segment, at the pace at which this one is read.
 //
-// It takes a little of each page in turn, since a core reads several streams faster than one.
+// It takes a little of each page in turn, since a core reads several streams faster than one. A wide Zen
+// gains nothing from that, so if it has few queries to hide the wait, it takes the pages in order.
 class Lookahead {
  public:
   // `pages` has room for kSegment + 1, and outlives this.
-  Lookahead(const Cache& cache, const std::optional<Stretch>& next, const uint8_t** pages)
-      : first_(pages), page_(pages), bytes_(next ? cache.head_bytes() : 0) {
-    if (next) {
-      for (const int index : next->pages(cache)) *pages++ = cache.keys<uint8_t>(next->table[index], next->head);
+  Lookahead(const Segment& segment, const uint8_t** pages)
+      : first_(pages), page_(pages), bytes_(segment.next ? segment.cache.head_bytes() : 0), is_swept_(segment.is_swept) {
+    if (const auto& next = segment.next) {
+      for (const int index : next->pages(segment.cache)) *pages++ = segment.cache.keys<uint8_t>(next->table[index], next->head);
     }
     *pages = nullptr;
   }
 
   // Returns how many of the segment's first passes are to fetch. A wide Zen drops the requests that it has no room for.
   int spread_over(int passes) {
-    if (is_wide_zen()) halvings_ = std::min(kMostHalvings, int(std::bit_width(unsigned(passes))) - 1);
-    return bytes_ ? 1 << halvings_ : 0;
+    if (!bytes_) return 0;
+    if (!is_wide_zen()) return 1;
+    is_in_order_ = is_swept_ || passes == 1;
+    halvings_ = is_swept_ ? kMostHalvings : std::min(kMostHalvings, int(std::bit_width(unsigned(passes))) - 1);
+    return is_in_order_ ? 1 : 1 << halvings_;
   }
 
   // Only in those passes, so never without pages.
   template <size_t Bytes>
   STANCHION_INLINE void fetch() {
     const size_t bytes = kLanes == 16 ? Bytes >> halvings_ : Bytes;
-    if (offset_ < bytes_) {
-      STANCHION_UNROLL for (size_t line = 0; line < Bytes; line += 64) {
-        if (line > 0 && line >= bytes) break;
-        kIsIntel ? prefetch<1>(*page_ + offset_ + line) : prefetch(*page_ + offset_ + line);
-      }
+    if (kLanes == 16 && is_in_order_) {
+      if (!*page_) return;
+      fetch_lines<Bytes, 1>(bytes);
+      if ((offset_ += bytes) >= bytes_) offset_ = 0, page_++;
+      return;
     }
+    if (offset_ < bytes_) kIsIntel ? fetch_lines<Bytes, 1>(bytes) : fetch_lines<Bytes, 2>(bytes);
     if (!*++page_) page_ = first_, offset_ += bytes;
   }
 
  private:
   static constexpr int kMostHalvings = 2;
 
+  template <size_t Most, int Level>
+  STANCHION_INLINE void fetch_lines(size_t bytes) const {
+    STANCHION_UNROLL for (size_t line = 0; line < Most; line += 64) {
+      if (line > 0 && line >= bytes) return;
+      prefetch<Level>(*page_ + offset_ + line);
+    }
+  }
+
   const uint8_t *const *first_, *const *page_;
   size_t bytes_, offset_ = 0;
   int halvings_ = 0;
+  bool is_swept_, is_in_order_ = false;
 };
 
 // Loads some consecutive heads of a segment, in the order in which they lie.
 //
 // Prefetch instructions bring a wide Zen about 20 GB/s. Its own prefetcher makes that 35, but only behind
-// a long run of loads. That repays the pause in computing.
+// a long run of loads. That repays the pause in computing, and a lookahead shortens it by fetching a quarter.
 inline void sweep(const Cache& cache, const Stretch& first, int heads) {
   const size_t bytes = heads * cache.head_bytes(), ahead = std::min<size_t>(bytes, 8192);
   const auto pages = first.pages(cache);

@@ -27,12 +27,12 @@ class Runs {
 
   explicit Runs(const Segment& segment)
       : key_size_(segment.cache.key_size), value_size_(segment.cache.value_size),
-        lookahead_(segment.cache, segment.next, next_pages_) {}
+        lookahead_(segment, next_pages_) {}
 
   // Calls visit(run, its page, its first slot).
   template <class Visit>
   STANCHION_INLINE void cut(const Segment& segment, Visit visit) {
-    const auto [cache, own, next, begin, end, chunk] = segment;
+    const auto [cache, own, next, begin, end, chunk, is_swept] = segment;
     const int page_size = cache.paging.page_size;
     const int first = std::max(own.index * kSegment, begin - begin % page_size % kLanes);
     const int keys = std::min(kSegment, end - own.index * kSegment);

@@ -76,6 +76,7 @@ struct Segment {
   Stretch own;
   std::optional<Stretch> next;  // to fetch meanwhile
   int begin, end, chunk;
+  bool is_swept = false;  // see lookahead.h
 
   // Neither bound of what they see decreases from one query to the next.
   void attend(std::span<const Query> queries, size_t rotation_stride) const {
