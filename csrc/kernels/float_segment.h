@@ -89,7 +89,7 @@ class FloatSegment : Runs<T> {
         STANCHION_UNROLL for (int v = 0; v < Vectors; v++) totals[q][v] = fma(query, keys[v], totals[q][v]);
       }
     }
-    if (Cold) lookahead_ = lookahead;
+    if (Cold) lookahead_.go_on_from(lookahead);
     // In run order, so that a short run's spare lanes are overwritten by the next.
     STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
       STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
@@ -139,7 +139,7 @@ class FloatSegment : Runs<T> {
         STANCHION_UNROLL for (int v = 0; v < Vectors; v++) totals[q][v] = fma(weight, values[v], totals[q][v]);
       }
     }
-    if (Cold) lookahead_ = lookahead;
+    if (Cold) lookahead_.go_on_from(lookahead);
     STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
       STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
         store(Partial(queries[q].partial).mix() + column + v * kLanes, totals[q][v]);

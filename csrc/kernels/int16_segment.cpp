@@ -73,7 +73,7 @@ class Int16Segment : Runs<uint32_t> {
         STANCHION_UNROLL for (int v = 0; v < Vectors; v++) totals[q][v] = dot_pairs(query, keys[v], totals[q][v]);
       }
     }
-    if (Cold) lookahead.fetch<Vectors * sizeof(Words)>(), lookahead_ = lookahead;  // the scales' share
+    if (Cold) lookahead.fetch<Vectors * sizeof(Words)>(), lookahead_.go_on_from(lookahead);  // the scales' share
     // In run order, so that a short run's spare lanes are overwritten by the next.
     STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {
       const Words scales = load_as<Words>(runs[v].keys + at);
@@ -155,7 +155,7 @@ class Int16Segment : Runs<uint32_t> {
         }
       }
     }
-    if (Cold) lookahead_ = lookahead;
+    if (Cold) lookahead_.go_on_from(lookahead);
     STANCHION_UNROLL for (int q = 0; q < Queries; q++) {
       float* out = Partial(queries[q].partial).mix() + column;
       STANCHION_UNROLL for (int v = 0; v < Vectors; v++) {

@@ -44,6 +44,9 @@ class Lookahead {
     if (!*++page_) page_ = first_, offset_ += bytes;
   }
 
+  // Assigning the whole of it would go through memory in pieces, and stall.
+  void go_on_from(const Lookahead& copy) { page_ = copy.page_, offset_ = copy.offset_; }
+
  private:
   static constexpr int kMostHalvings = 2;
 

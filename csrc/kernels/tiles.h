@@ -37,10 +37,12 @@ struct Panels {
   bool skips_cache = false;       // the last level, which then keeps what the step uses again
   uint8_t* copy = nullptr;        // see Copy
 
-  // The next `bytes` of each stream, which are at most `Most`.
-  template <int Streams, size_t Most>
-  STANCHION_INLINE void fetch(size_t bytes) {
-    if (kLanes == 16 && skips_cache) fetch_in_order<Streams, Most, kNoLevel>(bytes);
+  // The next `bytes` of each stream, which are at most `Most`. A wide Zen loses bandwidth to a burst of requests,
+  // so a tile may call this in several parts, with its arithmetic between them.
+  template <int Streams, size_t Most, int Parts = 1>
+  STANCHION_INLINE void fetch(size_t bytes, int part = 0) {
+    if (kLanes == 16 && skips_cache) fetch_in_order<Streams, Most / Parts, kNoLevel>((bytes + Parts - 1) / Parts);
+    else if (part > 0) return;
     else if (Streams == 1 && has_page_streams) prefetch_side_by_side(start + std::exchange(ahead, ahead + bytes), bytes);
     else fetch_in_order<Streams, Most>(bytes);
   }
@@ -48,6 +50,7 @@ struct Panels {
   template <int Streams, size_t Most, int Level = 2>
   STANCHION_INLINE void fetch_in_order(size_t bytes) {
     const uint8_t* first = start + std::exchange(ahead, ahead + bytes);
+    asm("" : "+r"(first));  // or GCC keeps a pointer for each line, and spills them
     STANCHION_UNROLL for (size_t line = 0; line < Most; line += 64) {
       if (line > 0 && line >= bytes) return;
       STANCHION_UNROLL for (int stream = 0; stream < Streams; stream++) prefetch<Level>(first + stream * apart + line);
@@ -180,8 +183,8 @@ struct Int16Tile {
       const float *words = x, *end = x + ceil_div(std::min(rest, kInt16Block), 2), *later = x + Rows * kWords;
       _Pragma("GCC unroll 1") for (; words < end; words += kOctet / 2, later += Rows * kOctet / 2) {
         STANCHION_UNROLL for (int line = 0; line < Rows / 4; line++) prefetch<1>(later + 16 * line);
-        panels.fetch<Stored.planes, Stored.bytes()>(step);
         STANCHION_UNROLL for (int pair = 0; pair < kOctet / 2; pair++) {
+          if (pair % 2 == 0) panels.fetch<Stored.planes, Stored.bytes(), 2>(step, pair / 2);
           const Sides weights = kReadsAhead ? std::exchange(next, read(pair + 1)) : read(pair);
           if (kReadsAhead) compute_now(next[0]), compute_now(next[1]);
           if (Use == Copy::makes) panels.append_to_copy(weights);
@@ -214,6 +217,7 @@ template <Format F>
 struct IntegerTile {
   static constexpr int kRows = kLanes == 16 ? 8 : kRegisters == 32 ? 6 : 4;
   static constexpr int kBlock = block_of(F), kPlanes = planes_of(F);
+  static constexpr size_t kBlockBytes = kBlock * input_bytes(F) / kPlanes;  // in each plane
 
   static constexpr int abreast(int) { return 1; }
 
@@ -269,7 +273,6 @@ struct IntegerTile {
 
   template <int Rows>
   static STANCHION_KERNEL void multiply(const float* tile, const Matrix& matrix, const Panels& given, Vec (*out)[2]) {
-    constexpr size_t kBlockBytes = kBlock * input_bytes(F) / kPlanes;  // in each plane
     Panels panels = given;
     const Block* x = reinterpret_cast<const Block*>(tile) + panels.slab.begin / kBlock * Rows;
     const size_t step = panels.stride * kBlock / 32;
@@ -283,8 +286,7 @@ struct IntegerTile {
       }
       if (Rows > 3) forget_memory();
       for (int left = std::min(width, end - base); left > 0; left -= kBlock, x += Rows, offset += kBlockBytes) {
-        panels.fetch<kPlanes, kBlockBytes>(step);
-        add_block<Rows>(x, panels.group<F, kPlanes>(offset), sums);
+        add_block<Rows>(x, panels.group<F, kPlanes>(offset), sums, panels, step);
         STANCHION_UNROLL for (size_t line = 0; Rows > 3 && line < Rows * sizeof(Block); line += 64) {
           prefetch<1>(reinterpret_cast<const uint8_t*>(x + 4 * Rows) + line);
         }
@@ -298,10 +300,12 @@ struct IntegerTile {
   }
 
   template <int Rows>
-  static STANCHION_INLINE void add_block(const Block* x, const Group<F, kPlanes>& group, Vec (*sums)[2]) {
+  static STANCHION_INLINE void add_block(const Block* x, const Group<F, kPlanes>& group, Vec (*sums)[2], Panels& panels, size_t step) {
     using Sum = Dot<bits_of(F)>;
+    constexpr int kPerFetch = bits_of(F) == 8 ? 4 : 16;  // inputs; with fewer, the 4-bit tiles run out of registers
     Ints dots[2 * Rows] = {};
     STANCHION_UNROLL for (int k = 0; k < kBlock; k += 4) {
+      if (k % kPerFetch == 0) panels.fetch<kPlanes, kBlockBytes, kBlock / kPerFetch>(step, k / kPerFetch);
       const Words weights[2] = {group.quad(k, 0), group.quad(k, 1)};
       if (kLanes == 16 && Rows > 3 && k * bits_of(F) % 32 == 0) {
         prefetch<1>(group.weights + k * input_bytes(F) + kWeightsAheadBytes, 2 * sizeof(Words));
