@@ -128,6 +128,7 @@ class Pass {
     pool.run(int(pieces.size()), [&](int index) {
       const Piece& piece = pieces[index];
       const int swept = swept_heads(piece), head = tiles_[piece.first_tile].head;
+      // After a sweep its heads are all at hand, so each fetches for its counterpart in the next.
       const Piece& next = pieces[std::min<size_t>(index + std::max(1, swept), pieces.size() - 1)];
       if (swept && head % swept == 0) sweep(in_.cache, stretch(piece), std::min(swept, in_.cache.kv_heads - head));
       attend(piece, stretch(next), swept > 0, [&](const Tile& tile) { return stored(tile, piece.segment); });

@@ -25,7 +25,7 @@ constexpr int kInt16Block = 256;  // inputs whose products are summed exactly
 
 using Int16Header = std::array<Vec, 2>;  // each side's scales
 
-// Of a panel that had only so many inputs.
+// Of a panel that had only so many inputs, and so also where the next block's terms begin.
 inline size_t int16_header_bytes(int inputs) { return sizeof(Int16Header) + is_wide_zen() * ceil_div(inputs, kInt16Block) * sizeof(Words); }
 
 // Adds the dot product of each even word and the next, in some lane.

@@ -67,7 +67,8 @@ class Lookahead {
 // Loads some consecutive heads of a segment, in the order in which they lie.
 //
 // Prefetch instructions bring a wide Zen about 20 GB/s. Its own prefetcher makes that 35, but only behind
-// a long run of loads. That repays the pause in computing, and a lookahead shortens it by fetching a quarter.
+// a long run of loads. That repays the pause in computing. To shorten the pause, a Lookahead fetches
+// the first quarter of the pages during the segment before.
 inline void sweep(const Cache& cache, const Stretch& first, int heads) {
   const size_t bytes = heads * cache.head_bytes(), ahead = std::min<size_t>(bytes, 8192);
   const auto pages = first.pages(cache);

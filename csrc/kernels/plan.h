@@ -62,7 +62,7 @@ struct Plan {
   size_t row_floats;  // once packed
   Cut tiles, stripes;  // of rows, and of panels
   int bands, band_tiles, slab_width, abreast, bundles;
-  bool expands;                        // each squeezed panel, for plain tiles
+  bool expands;                        // each squeezed panel into a copy, for a band's later tiles
   size_t offset = 0;                   // of its packed inputs in the scratch
   int first_tile = 0, first_task = 0;  // among all the job's
   int ranks = 0;                       // the most that a row's adapter has

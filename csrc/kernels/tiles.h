@@ -37,8 +37,8 @@ struct Panels {
   bool skips_cache = false;       // the last level, which then keeps what the step uses again
   uint8_t* copy = nullptr;        // see Copy
 
-  // The next `bytes` of each stream, which are at most `Most`. A wide Zen loses bandwidth to a burst of requests,
-  // so a tile may call this in several parts, with its arithmetic between them.
+  // The next `bytes` of each stream, which are at most `Most`. A tile may call this in parts, between its arithmetic.
+  // Only requests that skip the cache are spread over them, as a burst of those costs bandwidth. Others go in the first.
   template <int Streams, size_t Most, int Parts = 1>
   STANCHION_INLINE void fetch(size_t bytes, int part = 0) {
     if (kLanes == 16 && skips_cache) fetch_in_order<Streams, Most / Parts, kNoLevel>((bytes + Parts - 1) / Parts);
@@ -235,7 +235,7 @@ struct IntegerTile {
   static void pack(const float* x, const Matrix& matrix, int row, int height, float* tile) {
     const int inputs = matrix.inputs;
     Block* blocks = reinterpret_cast<Block*>(tile) + row;
-    // All the peaks come first, since each is a long wait for one number.
+    // All the peaks come first, since each is a long wait for one number. `scale` holds them meanwhile.
     for (int k = 0, at = 0; k < inputs; k += kBlock, at += height) blocks[at].scale = peak_of(x + k, inputs - k);
     for (int base = 0; base < inputs; base += matrix.group) {
       Block& first = *blocks;

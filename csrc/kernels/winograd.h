@@ -2,9 +2,9 @@
 //
 //   x0.w0 + x1.w1 = (x0 + w1).(x1 + w0) - x0.x1 - w0.w1
 //
-// The last two terms are summed ahead for each block: a row's as it is packed, and an output's as it is loaded. So two
-// additions replace one dot product, and a wide Zen can add twice as often as it can multiply. Crossing the right side
-// too would leave it short of adders. The sums are of integers, so they equal a plain tile's.
+// The last two terms are summed ahead for each block: a row's when it is packed, and an output's when the model loads.
+// So two additions replace one dot product, and a wide Zen can add twice as often as it can multiply. Crossing the right
+// side too would leave it short of adders. The sums are of integers, so they equal a plain tile's.
 #pragma once
 
 #include "tiles.h"

@@ -2,12 +2,15 @@ from array import array
 
 import pytest
 
-from stanchion.core.config import RowCosts
+from stanchion.core.config import SHALLOW, DraftCosts, RowCosts
 from stanchion.core.constraints import BadWords, MinTokens
 from stanchion.core.recovery import Recovery
+from stanchion.core.sequence import Work
+from stanchion.core.work import is_long
 from stanchion.types.config import Speculation
+from stanchion.types.moves import NO_MOVES, Moves
 from stanchion.types.request import Request
-from stanchion.types.step import LAST_SAMPLED, Drawn, LateMasks, Leeway, Sampler
+from stanchion.types.step import LAST_SAMPLED, Drawn, LateMasks, Leeway, Sampler, Span
 from tests.core.test_scheduler import add, make
 from tests.support.simulation_crowd import Clock, Dear
 
@@ -89,6 +92,26 @@ def test_a_scored_prompt_counts_as_longer():
         recovery = proven(scheduler := make(**AHEAD, short_rows=4, row_costs=costs))
         add(scheduler, [1, 2, 3], max_tokens=9, prompt_logprobs=scores)
         assert len(recovery.next_commands()) == steps
+
+
+@pytest.mark.parametrize(
+    ("fields", "moves", "wanted"),
+    [
+        ({"leeway": Leeway(0, 3)}, NO_MOVES, False),
+        ({"leeway": Leeway(0, 4)}, NO_MOVES, True),
+        ({"guesses": 6}, NO_MOVES, False),
+        ({"guesses": 7}, NO_MOVES, True),
+        ({"start": SHALLOW + 3}, NO_MOVES, False),
+        ({"start": SHALLOW + 4}, NO_MOVES, True),
+        ({}, Moves(pictures={0: None}), True),
+    ],
+)
+def test_drafts_guesses_depth_and_moves_make_a_step_of_one_row_long(fields, moves, wanted):
+    costs = {"row_costs": RowCosts(per_token=1), "draft_costs": DraftCosts(share=0.5)}
+    scheduler = make(**AHEAD, **costs, short_rows=4)
+    span = Span(**{"start": 2, "tokens": [7], "tables": [], "scored": 1} | fields)
+    work = Work(add(scheduler, [1, 2]), span, [], [], moves)
+    assert is_long([work], scheduler.config) == wanted
 
 
 @pytest.mark.parametrize(("short_rows", "is_suspect"), [(9, False), (None, True)])

@@ -196,6 +196,8 @@ class Recovery:
     def worker_lost(self, reason: str) -> None:
         """The worker is being replaced, or its replacement did not start."""
         steps = [*self._stale, *self._sent]
+        # A rank that dies early in a step can be heard before its peers answer the one before.
+        # That is rare, and the wrong suspects are cleared as soon as they run.
         begun = steps[:1] if self._scheduler.config.is_serial else steps
         running = [work for works in begun for work in works]
         if not self._has_started:
