@@ -31,13 +31,15 @@ std::array<uint32_t, 6> squeezed_vectors(std::array<uint32_t, 4> pairs) {
   return {codes(0), codes(2), pairs[0], pairs[1], pairs[2], pairs[3]};
 }
 
-// The sum of w0.w1 over a block, as winograd.h has it. Zeros follow the weights, to a whole vector.
+// A squeezed pair, as a plain octet holds it.
+Sides parted(Sides summed) { return {summed[0], Words(Shorts(summed[1]) - Shorts(summed[0]))}; }
+
+// The sum of w0.w1 over a block, as winograd.h has it.
 uint32_t winograd_term(const float* weights, int count, float factor) {
+  int16_t levels[kInt16Block] = {};
+  store_levels(weights, count, factor, levels);
   Ints total{};
-  for (int k = 0; k < count; k += 2 * kLanes) {
-    const auto levels = [&](int first) { return levels_of(first < count ? load(weights + first) : Vec{}, factor); };
-    total = dot_neighbours(low_halves(levels(k), levels(k + kLanes)), total);
-  }
+  for (int k = 0; k < count; k += 2 * kLanes) total = dot_neighbours(load_as<Words>(levels + k), total);
   return wrapping_sum(total);
 }
 
@@ -84,8 +86,8 @@ void Int16Row::read(float* out) const {
   for (int k = 0; k < inputs; k += 2) {
     const uint8_t* octet = panel + k / kOctet * layout.bytes();
     const int at = k % kOctet / 2;
-    Sides sides = layout.is_squeezed ? read_pair<kSqueezed>(octet, plane_bytes, at) : read_pair<kPlain>(octet, plane_bytes, at);
-    if (layout.is_squeezed) sides[1] = Words(Shorts(sides[1]) - Shorts(sides[0]));
+    const Sides sides = layout.is_squeezed ? parted(read_pair<kSqueezed>(octet, plane_bytes, at))
+                                           : read_pair<kPlain>(octet, plane_bytes, at);
     const uint32_t pair = sides[side][lane];
     out[k] = int16_t(pair) * scale;
     if (k + 1 < inputs) out[k + 1] = int16_t(pair >> 16) * scale;

@@ -14,7 +14,8 @@ class Lookahead {
  public:
   // `pages` has room for kSegment + 1, and outlives this.
   Lookahead(const Segment& segment, const uint8_t** pages)
-      : first_(pages), page_(pages), bytes_(segment.next ? segment.cache.head_bytes() : 0), is_swept_(segment.is_swept) {
+      : first_(pages), page_(pages), bytes_(segment.next ? segment.cache.head_bytes() : 0),
+        halvings_(segment.is_swept ? kMostHalvings : 0), is_in_order_(segment.is_swept) {
     if (const auto& next = segment.next) {
       for (const int index : next->pages(segment.cache)) *pages++ = segment.cache.keys<uint8_t>(next->table[index], next->head);
     }
@@ -24,10 +25,10 @@ class Lookahead {
   // Returns how many of the segment's first passes are to fetch. A wide Zen drops the requests that it has no room for.
   int spread_over(int passes) {
     if (!bytes_) return 0;
-    if (!is_wide_zen()) return 1;
-    is_in_order_ = is_swept_ || passes == 1;
-    halvings_ = is_swept_ ? kMostHalvings : std::min(kMostHalvings, int(std::bit_width(unsigned(passes))) - 1);
-    return is_in_order_ ? 1 : 1 << halvings_;
+    if (!is_wide_zen() || is_in_order_) return 1;
+    is_in_order_ = passes == 1;
+    halvings_ = std::min(kMostHalvings, int(std::bit_width(unsigned(passes))) - 1);
+    return 1 << halvings_;
   }
 
   // Only in those passes, so never without pages.
@@ -60,8 +61,8 @@ class Lookahead {
 
   const uint8_t *const *first_, *const *page_;
   size_t bytes_, offset_ = 0;
-  int halvings_ = 0;
-  bool is_swept_, is_in_order_ = false;
+  int halvings_;
+  bool is_in_order_;
 };
 
 // Loads some consecutive heads of a segment, in the order in which they lie.
