@@ -48,7 +48,7 @@ BAD_VALUES = {
     "use_beam_search": [True],
     "logprob_token_ids": [[5]],
     "return_weight_versions": [True],
-    "stream_interval": [2],
+    "stream_interval": [0, 1.5],
     "stream_options": [{"include_usage": True}],
 }
 

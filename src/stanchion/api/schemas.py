@@ -59,6 +59,7 @@ class SamplingBody(Body, kw_only=True):
     include_stop_str_in_output: bool | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: str | None = None
+    stream_interval: int | None = None
 
 
 SAMPLING_FIELDS = [
@@ -73,7 +74,6 @@ class GenerationBody(SamplingBody, kw_only=True):
         "use_beam_search": (False,),
         "logprob_token_ids": ([],),
         "return_weight_versions": (False,),
-        "stream_interval": (1,),
         "logits_processors": ([],),
         "structural_tag": (),
         "guided_whitespace_pattern": (),

@@ -169,7 +169,7 @@ class Engine:
             raise UnavailableError(self.failure)
         if self.is_asleep:
             raise UnavailableError("the engine is asleep; call wake_up first")
-        reply = Reply(jobs, self._abort, hold)
+        reply = Reply(jobs, self._abort, hold, self.config.stream_interval)
         pairs = ((job, job.choice(index)) for job in jobs for index in range(job.params.n))
         count = sum(job.params.n for job in jobs)
         priority = jobs[0].request.priority if jobs else 0

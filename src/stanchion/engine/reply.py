@@ -123,7 +123,11 @@ class Reply:
     """
 
     def __init__(
-        self, jobs: list[Job], abort: Callable[["Reply"], None], hold: Callable[[int], None]
+        self,
+        jobs: list[Job],
+        abort: Callable[["Reply"], None],
+        hold: Callable[[int], None],
+        stream_interval: int = 1,  # the least; a job may ask for more
     ) -> None:
         self.jobs = jobs
         self.entries = self.generated = 0  # in all its deltas
@@ -136,6 +140,8 @@ class Reply:
         self._most_loose = 0  # until a stream asks: loose deltas are many objects to collect
         self._packed: OrderedDict[int, Delta] = OrderedDict()  # by choice; older than the loose
         self._loose: deque[Delta] = deque()
+        self._interval = max([stream_interval, *(job.params.stream_interval for job in jobs)])
+        self._gathering: dict[int, Delta] = {}  # by choice, from its second delta on
         self._unread_bytes = 0
         self._error: RequestError | None = None
         self._waiter: asyncio.Future[None] | None = None  # its one reader
@@ -159,15 +165,29 @@ class Reply:
         self.entries += delta.entries
         self.generated += len(delta.tokens)
         self.first_token_at, self.last_token_at = self.first_token_at or now, now
+        if gathered := self._gathering.get(delta.index):
+            gathered.extend(delta)
+            if len(gathered.tokens) < self._interval and not delta.finish_reason:
+                return
+            delta = self._gathering.pop(delta.index)
+        self._offer(delta)
+        if delta.finish_reason:
+            self._unfinished -= 1
+            if not self._unfinished:
+                self._ended.set()
+        elif self._interval > 1:
+            self._gathering[delta.index] = Delta.packed(delta.index, delta.job)
+
+    def _offer(self, delta: Delta) -> None:
         self._loose.append(delta)
         if len(self._loose) > self._most_loose:
             self._pack(self._loose.popleft())
         self._wake()
-        self._unfinished -= delta.finish_reason is not None
-        if not self._unfinished:
-            self._ended.set()
 
     def fail(self, error: RequestError) -> None:
+        while self._gathering:
+            if (delta := self._gathering.popitem()[1]).tokens:
+                self._offer(delta)
         self._error = error.with_traceback(None)  # whose frames may refer to this reply
         self._wake()
         self._ended.set()

@@ -56,6 +56,7 @@ class EngineConfig:
     seed: int | None = None
     max_model_len: int | None = None
     max_logprobs: int = 20
+    stream_interval: int = 1
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     long_prefill_token_threshold: int = 0  # 0 sets no limit
@@ -116,6 +117,7 @@ class EngineConfig:
         if self.stores and not self.enable_prefix_caching:
             raise InvalidRequestError("kv_offloading_size and kv_cache_dir need prefix caching")
         checks.integer("max_logprobs", self.max_logprobs, -1)
+        checks.integer("stream_interval", self.stream_interval, 0)
         checks.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
         if self.distributed_executor_backend not in ("mp", "uni", "ray"):
             name = "distributed_executor_backend"

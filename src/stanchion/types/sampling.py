@@ -56,6 +56,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
+    stream_interval: int = 1
 
     def __post_init__(self) -> None:
         # Callers pass None to mean the default. Only for max_tokens does it mean more.
@@ -110,6 +111,7 @@ class SamplingParams:
             raise InvalidRequestError("stop strings need detokenize=True", "stop")
 
     def _check_lengths(self) -> None:
+        self.stream_interval = checks.integer("stream_interval", self.stream_interval, 1)
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None:
             self.max_tokens = checks.integer("max_tokens", self.max_tokens, 0)
