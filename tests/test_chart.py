@@ -46,6 +46,21 @@ def test_the_server_takes_the_charts_arguments_and_has_time_to_drain(server):
     assert container["image"] == f"stanchion:{version}"
 
 
+@pytest.mark.parametrize("tag", ["gpu", "1.10", 2, 1.5, 20270104, 202701041230])
+def test_the_images_tag_is_kept_as_written(tag):
+    pod = render(image={"tag": tag})["StatefulSet"]["template"]["spec"]
+    assert pod["containers"][0]["image"] == f"stanchion:{tag}"
+
+
+@pytest.mark.parametrize(
+    "release, name",
+    [("chat", "chat-stanchion"), ("qwen2.5", "qwen2-5-stanchion"), ("a" * 51 + ".b", "a" * 51)],
+)
+def test_a_release_gives_a_name_that_a_service_may_have(release, name):
+    objects = yaml.safe_load_all(helm("template", release, values={}))
+    assert {item["metadata"]["name"] for item in objects if item} == {name}
+
+
 @pytest.mark.parametrize("cache", [{}, {"persistent": False}, {"existingClaim": "shared"}])
 def test_each_mount_has_one_volume(cache):
     rendered = render(cache=cache, replicaCount=2, tolerations=[{"key": "gpu"}])

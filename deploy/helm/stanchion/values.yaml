@@ -1,7 +1,7 @@
 image:
   # No image is published. Build the Containerfile and push it where the cluster can pull it.
   repository: stanchion
-  tag: ""  # the chart's appVersion
+  tag: ""  # the chart's appVersion. Put yours in quotes, or YAML reads 1.10 as 1.1
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 

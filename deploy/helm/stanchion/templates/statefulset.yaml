@@ -1,4 +1,5 @@
 {{- $cache := .Values.cache -}}
+{{- $tag := include "stanchion.text" (.Values.image.tag | default .Chart.AppVersion) -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -27,12 +28,12 @@ spec:
       {{- end }}
       containers:
         - name: server
-          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - {{ printf "--model=%s" (required "set model" .Values.model) | quote }}
             {{- range .Values.args }}
-            - {{ ternary . (toJson .) (kindIs "string" .) | quote }}
+            - {{ include "stanchion.text" . | quote }}
             {{- end }}
             - --port=8000
             - --shutdown-timeout={{ .Values.drain.seconds }}
