@@ -2,7 +2,9 @@
 
 import os
 import subprocess
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from stanchion.cluster.group import Place
@@ -84,6 +86,33 @@ def test_a_cluster_serves_until_its_last_node_is_lost(tiny, server, tmp_path):
             assert split.status("/health") == 503
             assert split.process.wait(60) == 1
             assert "no Ray cluster answers at RAY_ADDRESS" in split.log()
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_a_private_rays_ranks_end_at_a_restart_and_with_the_server(tiny):
+    """They hold the memory that the next ones need, and by themselves leave after a minute."""
+
+    def ranks():
+        return [each for each in server.workers() if "stanchion.worker" in each.cmdline()]
+
+    with serve(tiny, *RAY, env={"RAY_ADDRESS": ""}) as server:
+        started = server.workers()
+        try:
+            ranks()[0].kill()
+            eventually(lambda: "is back" in server.log(), 120)
+            assert all(map(has_ended, started))
+            started, second_ranks = server.workers(), ranks()
+            server.process.kill()
+            eventually(lambda: all(map(has_ended, second_ranks)), 45)
+        finally:
+            for process in started:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
 def test_an_address_without_a_port_is_refused(tiny):

@@ -44,6 +44,8 @@ def driver_environment(place: Place) -> dict[str, str]:
     if cluster_address() is None:
         # Whatever its name says, this is Ray's switch for staying on loopback on any system.
         environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # Or Ray's workers would leave the driver's process group, and outlive it by a minute.
+        environment["RAY_process_group_cleanup_enabled"] = "0"
         # Each replica has a Ray of its own, which would hand out the same first devices.
         for variable in VISIBLE_DEVICES.values() if place.replicas > 1 else ():
             environment[variable] = _own_devices(place, os.environ.get(variable))

@@ -21,12 +21,14 @@ from stanchion.cluster.process import (
 from stanchion.cluster.ray import VISIBLE_DEVICES
 from stanchion.types.worker import Rank
 from stanchion.worker import wire
+from stanchion.worker.lifetime import die_with_parent
 
 T = TypeVar("T")
 
 
 class StageActor:
     def __init__(self) -> None:
+        die_with_parent()  # once its Ray is gone, it would hold its ranks' memory for a minute
         self._reports: asyncio.Queue[wire.Report] = asyncio.Queue()
         self._resources = AsyncExitStack()  # held until Ray ends this process, and so its children
 
