@@ -1,5 +1,6 @@
 import base64
 import json
+import shutil
 
 import pytest
 import tiktoken
@@ -68,6 +69,44 @@ def test_vocab_and_merges_agree_with_transformers(tiny, tmp_path):
     ours, theirs = Tokenizer(tmp_path), transformers.GPT2Tokenizer.from_pretrained(tmp_path)
     for text in [*TEXTS, "a<|endoftext|>b"]:
         assert ours.encode(text) == theirs.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: "", "cut short"),
+        (lambda text: text[: text.rindex("\n", 0, -1) + 1], "cut short"),
+        (lambda text: text[: text.index(" ", 999)], "cut short"),
+        (lambda text: text[: text.index(" ", 999) + 1], "cut short"),
+        (lambda text: "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda text: None, "No such file"),
+    ],
+)
+def test_damaged_merges_are_named(real_folder, tmp_path, damage, cause):
+    tokenizers.Tokenizer.from_file(str(real_folder / "tokenizer.json")).model.save(str(tmp_path))
+    shutil.copy(real_folder / "tokenizer_config.json", tmp_path)
+    assert Tokenizer(tmp_path).size == 49_152
+    merges = tmp_path / "merges.txt"
+    text = damage(merges.read_text("utf-8"))
+    merges.unlink() if text is None else merges.write_text(text, "utf-8")
+    with pytest.raises(StartupError, match=rf"^cannot read \S*merges\.txt: .*{cause}"):
+        Tokenizer(tmp_path)
+
+
+def test_special_tokens_need_no_merges(tmp_path):
+    pieces = ["<", "s", ">", "<s", "<s>", "madeupword0000", "  ", ""]
+    (tmp_path / "vocab.json").write_text(json.dumps({p: i for i, p in enumerate(pieces)}))
+    (tmp_path / "merges.txt").write_bytes(b"#version: 0.2\r\n< s\r\n")
+    assert Tokenizer(tmp_path).size == len(pieces)
+
+
+def test_ranks_that_are_cut_short_are_named(ranks, tmp_path):
+    lines = (b"%b %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(ranks[:999]))
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    config = {"added_tokens_decoder": {str(len(ranks)): {"content": "[EOS]"}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match=r"tiktoken\.model: it is cut short"):
+        Tokenizer(tmp_path)
 
 
 def test_a_missing_or_broken_vocabulary_is_named(tmp_path):

@@ -1,7 +1,8 @@
 """Reads the files in which models publish their vocabulary. None of a model's code is run."""
 
 import base64
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +49,29 @@ def _read_whole(path: Path, config: Config) -> tokenizers.Tokenizer:
 
 
 def _read_merges(path: Path, config: Config) -> tokenizers.Tokenizer:
-    model = models.BPE.from_file(str(path), str(path.with_name("merges.txt")))
-    tokenizer = tokenizers.Tokenizer(model)
+    ids, source = read_json(path), path.with_name("merges.txt")
+    with _reading(source):
+        lines = source.read_text("utf-8-sig").split("\n")
+        pairs = [line.partition(" ")[::2] for line in lines if line and line[:8] != "#version"]
+        if lost := next(_unmade(ids, pairs), None):
+            raise ValueError(f"it is cut short, or is not {path.name}'s: nothing makes {lost!r}")
+        tokenizer = tokenizers.Tokenizer(models.BPE(ids, pairs))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     if tokenizer.token_to_id("<|endoftext|>") is not None:
         tokenizer.add_special_tokens(["<|endoftext|>"])
     return tokenizer
+
+
+def _unmade(ids: Mapping[str, int], pairs: Sequence[tuple[str, str]]) -> Iterator[str]:
+    """Tokens that a merge should make. Special ones, such as `<s>`, span several words."""
+    made = {left + right for left, right in pairs if right}
+    words, decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    for piece in ids:
+        cuts = () if piece in made else range(1, len(piece))
+        has_halves = any(piece[:cut] in ids and piece[cut:] in ids for cut in cuts)
+        if has_halves and len(words.pre_tokenize_str(decoder.decode([piece]))) == 1:
+            yield piece
 
 
 def _read_word_pieces(path: Path, config: Config) -> tokenizers.Tokenizer:
@@ -71,6 +88,8 @@ def _read_tiktoken(path: Path, config: Config) -> tokenizers.Tokenizer:
     lines = [line.split() for line in path.read_bytes().splitlines() if line.strip()]
     ranked = [token for token, _ in sorted(lines, key=lambda line: int(line[1]))]
     named = {int(id_): entry for id_, entry in config.get("added_tokens_decoder", {}).items()}
+    if min(named, default=0) > len(ranked) + KIMI_RESERVED_TOKENS:
+        raise ValueError(f"it is cut short: it has {len(ranked)} tokens of {min(named)}")
     special = {
         named[id_]["content"] if id_ in named else f"<|reserved_token_{id_}|>": id_
         for id_ in range(len(ranked), len(ranked) + KIMI_RESERVED_TOKENS)
@@ -127,7 +146,15 @@ def read_vocabulary(folder: Path, config: Config) -> tokenizers.Tokenizer:
     path = next((folder / name for name in READERS if is_present(folder / name)), None)
     if path is None:
         raise StartupError(f"{folder} has no tokenizer.json")
-    try:
+    with _reading(path):
         return READERS[path.name](path, config)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
     except Exception as error:  # the library raises nothing narrower
         raise StartupError(f"cannot read {path}: {why_unreadable(path, error)}") from None
