@@ -2,8 +2,12 @@
 
 import hashlib
 import json
+import os
+import select
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -28,6 +32,11 @@ class Hub(BaseHTTPRequestHandler):
         files, path = self.server.files, self.path.partition("?")[0]
         name = path.partition("/resolve/")[2].partition("/")[2]
         self.server.requests += 1
+        if self.server.refused and self.server.refused in path:
+            self.send_response(403)
+            self.send_header("X-Error-Message", "Enable gated repositories for your token")
+            self.end_headers()
+            return b""
         commit = COMMIT if COMMIT in path else self.server.newest
         if "/tree/" in path:
             entries = [
@@ -48,6 +57,9 @@ class Hub(BaseHTTPRequestHandler):
         return body
 
     def do_GET(self):
+        if self.server.is_silent:
+            select.select([self.connection], [], [], 5)  # until the client leaves
+            return
         self.wfile.write(self.do_HEAD())
 
     def log_message(self, *arguments):
@@ -66,6 +78,7 @@ def hub(published, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.fetched = dict(published), set()
         server.newest, server.requests = COMMIT, 0
+        server.refused, server.is_silent = None, False
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         template = constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -143,6 +156,73 @@ def test_offline_a_whole_cache_starts_and_a_partial_one_is_refused(fetch, tmp_pa
         fetch()
     moved.rename(template)
     assert not fetch()
+
+
+@pytest.mark.parametrize("refused", ["/api/", "/resolve/"])
+def test_the_hubs_reason_for_a_refusal_is_given(hub, fetch, refused):
+    hub.refused = refused
+    with pytest.raises(StartupError, match=r"403.*Enable gated repositories"):
+        fetch()
+
+
+def test_a_web_page_in_place_of_the_hub_is_named(fetch, monkeypatch):
+    def answer(handler):
+        handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n<html>Sign in</html>")
+
+    monkeypatch.setattr(Hub, "do_GET", answer)
+    with pytest.raises(StartupError, match="not JSON; check HF_ENDPOINT"):
+        fetch()
+
+
+def test_the_reason_why_the_hub_is_not_reached_is_given(fetch, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(StartupError, match="Connection refused"):
+            fetch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(StartupError, match="HF_HUB_OFFLINE"):
+        fetch()
+
+
+def test_a_cache_without_a_list_does_not_wait_for_a_silent_hub(
+    hub, fetch, tmp_path, monkeypatch, caplog
+):
+    for name in hub.files:
+        hf_hub_download(NAME, name, cache_dir=tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    hub.is_silent = True
+    assert not fetch() and "Going on with the cached files of org/tiny" in caplog.text
+    assert "timed out" in caplog.text
+
+
+def test_a_cache_under_a_tilde_keeps_its_commit(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for hub.newest in (COMMIT, "b" * 40):
+        plan = LaunchPlan(EngineConfig(model=NAME, download_dir="~/models"))
+        assert plan.repository.commit == COMMIT
+
+
+def test_a_cache_that_cannot_be_read_is_named(fetch, monkeypatch):
+    fetch()
+    monkeypatch.setattr(os, "listdir", Mock(side_effect=PermissionError(13, "Permission denied")))
+    with pytest.raises(StartupError, match=r"cannot read the Hub's cache.*Permission denied"):
+        fetch()
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model-00001-of-00003.safetensors"])
+def test_a_link_into_another_users_folder_is_named(fetch, tmp_path, monkeypatch, name):
+    def stat(path, *, follow_symlinks=True, real=os.stat, **options):
+        if follow_symlinks and str(path).endswith(name):  # a mode would not stop root
+            raise PermissionError(13, "Permission denied")
+        return real(path, follow_symlinks=follow_symlinks, **options)
+
+    fetch()
+    (folder,) = tmp_path.glob("*/snapshots/*")
+    monkeypatch.setattr(os, "stat", stat)
+    for model in NAME, str(folder):
+        with pytest.raises(StartupError, match=f"{name}: Permission denied"):
+            _ = resolve(EngineConfig(model=model, download_dir=str(tmp_path)))[0].text
 
 
 def test_offline_a_cache_without_its_processor_serves_text(hub, tmp_path, monkeypatch, caplog):
@@ -223,6 +303,12 @@ def test_what_is_not_a_model_is_named_on_the_hub_and_on_disk(hub, fetch, tmp_pat
         (folder / name).write_text("{}")
     with pytest.raises(StartupError, match=message):
         resolve(EngineConfig(model=str(folder)))
+
+
+def test_a_models_folder_in_the_cache_is_named(fetch, tmp_path):
+    fetch()
+    with pytest.raises(StartupError, match="folders in its snapshots"):
+        resolve(EngineConfig(model=str(tmp_path / "models--org--tiny")))
 
 
 @pytest.mark.parametrize(

@@ -25,14 +25,27 @@ OTHER_KINDS = {
     "consolidated*": "in Mistral's own format; give the release that transformers reads",
     "pytorch_model*.bin": "pickled, and loading that could run code; convert it to safetensors",
     "checkpoint-*": "a trainer's output folder; give one of the checkpoint folders inside it",
+    "snapshots": "a part of the Hub's cache; give its name, or one of the folders in its snapshots",
 }
+
+
+def exists(path: Path) -> bool:
+    """Refuses what may not be looked at, such as a link into another user's cache."""
+    try:
+        path.stat()
+    except PermissionError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def is_present(path: Path) -> bool:
     """Warns of a broken link, such as a copy of the Hub's cache without its blobs has."""
-    if path.is_symlink() and not path.exists():
+    is_there = exists(path)
+    if not is_there and path.is_symlink():
         log.warning("%s is a link to %s, which is missing", path, path.readlink())
-    return path.exists()
+    return is_there
 
 
 def why_unreadable(path: Path, error: Exception) -> str:
@@ -79,7 +92,7 @@ def refuse_file(path: Path) -> NoReturn:
 
 def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's files. Those that an index lists may not exist."""
-    if (folder / "model.safetensors").exists():
+    if exists(folder / "model.safetensors"):
         return [folder / "model.safetensors"]
     return [folder / name for name in indexed_files(folder)] or _own(folder, "*.safetensors")
 

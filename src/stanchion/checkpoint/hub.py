@@ -1,5 +1,6 @@
 """Finds a model's folder: a local path, or a snapshot in the Hub's cache, which it completes."""
 
+import json
 import logging
 import os
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from stanchion.checkpoint import sentence
 from stanchion.checkpoint.folder import (
     GGUF,
     OTHER_WEIGHTS,
+    exists,
     indexed_files,
     refuse_file,
     refuse_other_kinds,
@@ -55,8 +57,10 @@ class Repository:
             return cls(name, local)
         folder = _cached(name, revision, cache) or _download(name, revision, cache, SMALL_FILES)
         repository = cls(name, folder, cache, folder.name)
+        if repository._listing() is None and not repository._hub_answers():
+            return repository
         repository._complete(SMALL_FILES)
-        if not (folder / "tokenizer.json").exists():
+        if not exists(folder / "tokenizer.json"):
             repository._complete(OTHER_VOCABULARIES)
         if dense := sentence.dense_files(folder):
             repository._complete(dense)
@@ -81,12 +85,12 @@ class Repository:
         if self.commit is not None and self._listing() is not None:
             return self._has(self._weight_patterns())
         paths = weight_files(self.folder)
-        return bool(paths) and all(path.exists() for path in paths)
+        return bool(paths) and all(map(exists, paths))
 
     def check_shards(self) -> None:
         """Refuses a local folder with only some of its weights. Nothing will fetch the rest."""
         paths = weight_files(self.folder) if self.commit is None else []
-        missing = [path for path in paths if not path.exists()]
+        missing = [path for path in paths if not exists(path)]
         if missing and any(map(os.path.lexists, paths)):
             raise StartupError(f"the checkpoint's file {missing[0]} is missing")
 
@@ -94,6 +98,21 @@ class Repository:
         if self.commit is not None and not self.has_weights:
             log.info("Downloading %s", self.name)
             _download(self.name, self.commit, self.cache, self._weight_patterns())
+
+    def _hub_answers(self) -> bool:
+        """The client's own request for the list of files would wait without end."""
+        from huggingface_hub import HfApi, constants
+
+        if constants.HF_HUB_OFFLINE:
+            return False
+        try:
+            seconds = constants.HF_HUB_ETAG_TIMEOUT
+            HfApi().model_info(self.name, revision=self.commit, timeout=seconds)
+        except Exception as error:  # the client lets its HTTP library's errors through
+            notice = "Going on with the cached files of %s, since the Hub did not list its own: %s"
+            log.warning(notice, self.name, _one_line(error))
+            return False
+        return True
 
     def _complete(self, patterns: list[str]) -> None:
         if not self._has(patterns):
@@ -110,7 +129,7 @@ class Repository:
         wanted = (name for name in listing or () if _matches(name, patterns))
         ignored = _ignored(patterns)
         return listing is not None and all(
-            (self.folder / name).exists() for name in wanted if not _matches(name, ignored)
+            exists(self.folder / name) for name in wanted if not _matches(name, ignored)
         )
 
     def _listing(self) -> list[str] | None:
@@ -173,9 +192,12 @@ def _cached(name: str, revision: str | None, cache: str | None) -> Path | None:
 
     for file in ("config.json", "tokenizer.json"):
         try:
-            found = try_to_load_from_cache(name, file, cache, revision)
+            root = cache and Path(cache).expanduser()  # as the client's other functions do
+            found = try_to_load_from_cache(name, file, root, revision)
         except ValueError:
             raise StartupError(f"{name!r} is neither a folder nor a name on the Hub") from None
+        except (OSError, RuntimeError) as error:  # forbidden, or an unknown user's ~
+            raise StartupError(f"cannot read the Hub's cache: {error}") from None
         if isinstance(found, str):
             return Path(found).parent
     return None
@@ -200,8 +222,18 @@ def _download(name: str, revision: str | None, cache: str | None, patterns: list
         cause = f"it has no revision {revision}"
     except errors.RepositoryNotFoundError:
         cause = "there is no such folder or Hub model (a private one needs HF_TOKEN)"
-    except errors.LocalEntryNotFoundError:
-        cause = "it is not a folder, it is not wholly in the cache, and the Hub did not supply it"
+    except errors.LocalEntryNotFoundError as error:
+        cause = "it is not a folder, it is not wholly in the cache, and "
+        if isinstance(error.__cause__, errors.OfflineModeIsEnabled):
+            cause += "HF_HUB_OFFLINE is set"
+        else:
+            cause += f"the Hub did not supply it: {_one_line(error.__cause__ or error)}"
+    except json.JSONDecodeError:
+        cause = "the Hub's answer is not JSON; check HF_ENDPOINT and any proxy"
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
-        cause = " ".join(str(error).split()) or type(error).__name__
+        cause = _one_line(error)
     raise StartupError(f"cannot get the model {name}: {cause}")
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
