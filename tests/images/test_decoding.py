@@ -16,7 +16,7 @@ MEASURE = """
 import ctypes, io, json, re
 from PIL import Image
 from stanchion.api.pictures.images import StoredImage
-from stanchion.api.pictures.prompt import TiledImage
+from stanchion.api.pictures.prompt import Place, TiledImage
 from stanchion.models.towers.tower import Size, Tile
 libc = ctypes.CDLL(None)
 libc.mallopt(-3, 1 << 20)  # as the server does
@@ -34,7 +34,8 @@ for kind, mode, side, options in [
 ]:
     Image.new(mode, (1500, 1500)).save(file := io.BytesIO(), kind, **options)
     tile = Tile((Size(side, side),), Size(64, 64))
-    source = TiledImage("image", StoredImage(file.getvalue()), {b"": tile}, Image.BICUBIC)
+    place = Place("image", 1, 1)
+    source = TiledImage(place, StoredImage(file.getvalue()), {b"": tile}, Image.BICUBIC)
     libc.malloc_trim(0)
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")

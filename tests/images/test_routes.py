@@ -158,7 +158,7 @@ def test_a_request_may_ask_for_fewer_tokens_than_the_server_allows(seeing):
     [
         ([link(URL)] * 9, "--limit-mm-per-prompt allows 8"),
         ([link(URL[:-99] + "*")], "base64 is damaged"),
-        ([link(data_url(FILE[:-60]))], "messages[0].content: it is damaged"),
+        ([link(data_url(FILE[:-60]))], "the image in messages[0].content[0]: it is damaged"),
         ([link(data_url(png_of_size(9000, 9000)))], "9000 by 9000"),
         ([link(data_url(png_of_size(900, 2)))], "200 times"),
         ([link("/a/path.png")], "data:, file:"),
@@ -173,6 +173,14 @@ def test_a_request_may_ask_for_fewer_tokens_than_the_server_allows(seeing):
 def test_a_bad_picture_is_a_400_that_names_its_fault(seeing, parts, cause):
     for stream in (False, True):
         assert cause in refusal(seeing, *parts, stream=stream)
+
+
+@pytest.mark.parametrize("data", [b"no image", FILE[:-60]], ids=["header", "pixels"])
+def test_a_bad_picture_among_others_is_named(seeing, data):
+    messages = user(link(URL)) + user("See:", link(data_url(data)), link(data_url(OTHER)))
+    error = seeing.post(CHAT, messages=messages, **GREEDY).json()["error"]
+    assert error["param"] == "messages[1].content[1]"
+    assert error["message"].startswith("image 2 of 3, in messages[1].content[1]: it is damaged")
 
 
 def test_pictures_are_never_truncated(seeing):
@@ -241,7 +249,7 @@ def test_a_download_is_bounded_in_time_and_size(hosts, monkeypatch):
     with pytest.raises(InvalidRequestError, match="bytes in all"):
         asyncio.run(fetcher.fill([link(f"{hosts[0].url}/endless")], cover=bool))
     monkeypatch.setattr(fetch, "SECONDS", 0.05)
-    with pytest.raises(InvalidRequestError, match="took over"):
+    with pytest.raises(InvalidRequestError, match=r"/stall/again.*took over"):
         asyncio.run(fetcher.fill([link(f"{hosts[0].url}/stall/again")], cover=bool))
 
 

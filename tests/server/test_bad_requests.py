@@ -78,7 +78,7 @@ def test_a_bad_value_is_refused_by_name(server, field):
         ({"messages": [{"role": "user", "content": "\ud83d"}]}, "messages[0].content"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages[0].content",
+            "messages[0].content[0]",
         ),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),

@@ -47,7 +47,8 @@ def _content(name: str, message: ChatMessage, attached: list[Attachment] | None)
     content = message.get("content", "")
     if not isinstance(content, list):
         return checks.text(name, content)
-    texts = (_part(name, part, message["role"], attached) for part in content)
+    role = message["role"]
+    texts = (_part(f"{name}[{i}]", part, role, attached) for i, part in enumerate(content))
     runs = groupby(texts, key=lambda text: bool(MARK.fullmatch(text)))
     return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
 

@@ -93,18 +93,21 @@ class Fetcher:
 
     async def _get_all(self, downloads: Downloads) -> Exception | None:
         client = httpx.AsyncClient(headers=HEADERS, verify=self._certificates, timeout=None)
+        deadline = asyncio.get_running_loop().time() + SECONDS
 
         async def get_in_turn() -> None:
             while downloads.waiting:
-                await self._get(client, downloads.waiting.pop(), downloads)
+                url = downloads.waiting.pop()
+                try:
+                    async with asyncio.timeout_at(deadline):
+                        await self._get(client, url, downloads)
+                except TimeoutError:
+                    raise _refusal(url, f"the downloads took over {SECONDS} seconds") from None
 
         try:
-            async with asyncio.timeout(SECONDS), client, asyncio.TaskGroup() as tasks:
+            async with client, asyncio.TaskGroup() as tasks:
                 for _ in range(CONNECTIONS):  # the library's own queue is quadratic
                     tasks.create_task(get_in_turn())
-        except TimeoutError:
-            problem = f"fetching the images took over {SECONDS} seconds"
-            return InvalidRequestError(problem, "messages")
         except ExceptionGroup as group:
             return group.exceptions[0]
         return None

@@ -9,9 +9,9 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import PIL
@@ -35,11 +35,19 @@ from stanchion.types.step import AXES
 log = logging.getLogger(__name__)
 
 
+class Place(NamedTuple):
+    """Names an image in errors. Its number helps where the field is a translated request's."""
+
+    field: str
+    number: int
+    total: int
+
+
 @dataclass(frozen=True, slots=True)
 class TiledImage:
     """The PixelSource for one image."""
 
-    name: str
+    place: Place
     image: StoredImage
     tiles: dict[bytes, Tile]  # by their pictures' digests
     resample: int
@@ -61,7 +69,7 @@ class TiledImage:
         return self.image.decoding_bytes + PIXEL_BYTES * pixels
 
     def pixels(self) -> dict[bytes, bytes]:
-        with _naming(self.name):
+        with _naming(self.place):
             resized: dict[tuple[Size, ...], Image.Image] = {(): self.image.decode()}
 
         def after(steps: tuple[Size, ...]) -> Image.Image:
@@ -105,7 +113,8 @@ class PicturePrompts:
         self, prompt: Prompt, tokenize: Callable[[str], list[int]], settings: Mapping[str, Any]
     ) -> Encoded:
         """`settings` are a request's own mm_processor_kwargs."""
-        self.check_count(sum(1 for attachment in prompt.images if attachment))
+        total, numbers = sum(1 for attachment in prompt.images if attachment), count(1)
+        self.check_count(total)
         tower = type(self._tower)(self._tower.text, settings) if settings else self._tower
         token = self.placeholder.token
         first, *texts = prompt.text.split(token, len(prompt.images))
@@ -117,7 +126,8 @@ class PicturePrompts:
                 pictures.append(None)
                 written += [token, text]
                 continue
-            with _naming(attachment.name):
+            place = Place(attachment.name, next(numbers), total)
+            with _naming(place):
                 image = self._open(attachment, room)
                 layout = tower.layout(image.size)
                 tiles = {_digest(image, part): part for part in layout if isinstance(part, Tile)}
@@ -126,7 +136,7 @@ class PicturePrompts:
                 own = [self._picture(digest, tile.size) for digest, tile in tiles.items()]
             room, tokens = room - image.held_bytes, tokens + sum(each.tokens for each in own)
             self._check_length(tokens)
-            sources[image.digest] = TiledImage(attachment.name, image, tiles, tower.resample)
+            sources[image.digest] = TiledImage(place, image, tiles, tower.resample)
             pictures += own
             written += [*map(self._spell, layout), text]
         ids, placements = self._expand(tokenize("".join(written)), pictures)
@@ -211,8 +221,9 @@ def _digest(image: StoredImage, tile: Tile) -> bytes:
 
 
 @contextmanager
-def _naming(field: str) -> Iterator[None]:
+def _naming(place: Place) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        raise InvalidRequestError(f"the image in {field}: {error}", field) from None
+        image = f"image {place.number} of {place.total}," if place.total > 1 else "the image"
+        raise InvalidRequestError(f"{image} in {place.field}: {error}", place.field) from None
