@@ -117,6 +117,27 @@ def test_an_embedder_scores_by_cosine(embedding):
     np.testing.assert_allclose([item["score"] for item in data], documents @ query, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "message", "param"),
+    [
+        ("/score", {"text_1": STORY * 9, "text_2": ["a", "b"]}, "but text_1 has", "text_1"),
+        ("/score", {"queries": ["a", STORY * 9], "items": ["a", "b"]}, "queries[1] has", "queries"),
+        ("/score", {"queries": "a", "items": ["a", STORY * 9]}, "but items[1] has", "items"),
+        ("/score", {"queries": "a", "items": ["a", None]}, "items[1] must be", "items[1]"),
+        ("/rerank", {"query": STORY * 9, "documents": ["a"]}, "but query has", "query"),
+    ],
+)
+def test_a_score_blames_the_text_that_is_at_fault(embedding, path, body, message, param):
+    error = embedding.post(path, **body).json()["error"]
+    assert message in error["message"] and error["param"] == param
+
+
+def test_a_pair_that_is_too_long_is_blamed_as_a_pair(reranking):
+    error = reranking.post("/score", text_1=STORY * 9, text_2=["a", "b"]).json()["error"]
+    assert "but the pair of text_1 and text_2[0] has" in error["message"]
+    assert error["param"] == "text_2"
+
+
 def test_reranking_sorts_the_scores(reranking):
     data = reranking.ok("/v1/score", queries=["Who?"] * len(TEXTS), documents=TEXTS)["data"]
     best = sorted(((item["score"], item["index"]) for item in data), reverse=True)[:3]

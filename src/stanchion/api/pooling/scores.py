@@ -4,7 +4,7 @@ from typing import Any
 
 from stanchion.api.encoding import Json
 from stanchion.api.pooling.common import PoolingBody, PoolingResponder, listed
-from stanchion.api.pooling.tasks import Scores
+from stanchion.api.pooling.tasks import Scores, checked_texts
 from stanchion.api.served import ServedModel
 from stanchion.types import checks, limits
 from stanchion.types.errors import InvalidRequestError
@@ -19,12 +19,13 @@ class ScoreBody(PoolingBody, kw_only=True):
     max_tokens_per_doc: int = 0
 
     def scores(
-        self, model: ServedModel, queries: list[str], documents: list[str], field: str
+        self, model: ServedModel, queries: list[str], documents: list[str], names: tuple[str, str]
     ) -> Scores:
         admission = model.pooling
         queries = _clipped(model, queries, "max_tokens_per_query", self.max_tokens_per_query)
         documents = _clipped(model, documents, "max_tokens_per_doc", self.max_tokens_per_doc)
-        return Scores(admission, queries, documents, self.params(), self.options(model, field))
+        options = self.options(model, names[1])
+        return Scores(admission, queries, documents, self.params(), options, names[0])
 
 
 class RerankBody(ScoreBody, kw_only=True):
@@ -43,7 +44,7 @@ class ScoreResponder(PoolingResponder):
         if not given:
             raise InvalidRequestError("give queries and documents, or text_1 and text_2", "queries")
         queries, documents = (_texts(name, fields[name]) for name in given[0])
-        self._scores = body.scores(model, queries, documents, given[0][1])
+        self._scores = body.scores(model, queries, documents, given[0])
         super().__init__(model, body, self._scores.jobs, request_id)
 
     def content(self, emitted: list[bytes]) -> Json:
@@ -58,7 +59,8 @@ class RerankResponder(PoolingResponder):
         self._body = body = model.parse(fields, RerankBody)
         self._top = checks.integer("top_n", body.top_n, 0) or None
         self._documents = _texts("documents", body.documents)
-        self._scores = body.scores(model, _texts("query", body.query), self._documents, "documents")
+        queries = _texts("query", body.query)
+        self._scores = body.scores(model, queries, self._documents, ("query", "documents"))
         super().__init__(model, body, self._scores.jobs, request_id)
 
     def content(self, emitted: list[bytes]) -> Json:
@@ -89,5 +91,5 @@ def _clipped(model: ServedModel, texts: list[str], field: str, most: int) -> lis
 
 def _texts(field: str, given: object) -> list[str]:
     """Cohere's and Jina's clients may wrap each in an object."""
-    items = listed(field, given)
-    return [checks.text(field, x.get("text", x) if isinstance(x, dict) else x) for x in items]
+    texts = [x.get("text", x) if isinstance(x, dict) else x for x in listed(field, given)]
+    return checked_texts(field, texts)

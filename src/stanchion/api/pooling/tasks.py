@@ -2,9 +2,10 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from stanchion.engine import vectors
-from stanchion.engine.admission import Options
+from stanchion.engine.admission import Options, check_total
 from stanchion.engine.pooling import PoolingAdmission
 from stanchion.types import checks
 from stanchion.types.errors import InvalidRequestError
@@ -32,7 +33,8 @@ class Vectors:
 class Scores:
     """A cross-encoder reads each pair. An embedder reads each text, and a score is a cosine.
 
-    One query meets every document, or else each meets its own.
+    One query meets every document, or else each meets its own. Errors name the documents by
+    the field in `options`.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Scores:
         documents: Sequence[object],
         params: PoolingParams,
         options: Options,
+        query_field: str = "queries",
     ) -> None:
         model, field = admission.model, options.field
         if len(queries) not in (1, len(documents)):
@@ -52,19 +55,23 @@ class Scores:
             problem = f"a score needs one label, and this model has {model.width}; use /classify"
             raise InvalidRequestError(problem, "model")
         own_queries = [index % len(queries) for index in range(len(documents))]
-        inputs: list[object]
         if self._reads_pairs:
-            texts = [checks.text("query", query) for query in queries]
-            inputs = [
-                Pair(texts[query], checks.text(field, document))
-                for query, document in zip(own_queries, documents, strict=True)
-            ]
+            firsts, seconds = checked_texts(query_field, queries), checked_texts(field, documents)
+            pairs = [Pair(firsts[query], seconds[i]) for i, query in enumerate(own_queries)]
+            both = f"the pair of {query_field} and {field}"
+            try:
+                self._vectors = Vectors(admission, pairs, params, replace(options, field=both))
+            except InvalidRequestError as error:
+                error.param = field if error.param == both else error.param
+                raise
+            self.jobs = self._vectors.jobs
             self.sources = [[index] for index in range(len(documents))]  # each score's jobs
         else:
-            inputs = [*documents, *queries]
+            asked = Vectors(admission, queries, params, replace(options, field=query_field))
+            self._vectors = Vectors(admission, documents, params, options)
+            self.jobs = self._vectors.jobs + asked.jobs
+            check_total(sum(len(job.prompt) for job in self.jobs), None, field)
             self.sources = [[len(documents) + query, i] for i, query in enumerate(own_queries)]
-        self._vectors = Vectors(admission, inputs, params, options)
-        self.jobs = self._vectors.jobs
 
     def results(self, emitted: Sequence[bytes]) -> Iterator[float]:
         return (self.score([emitted[index] for index in source]) for source in self.sources)
@@ -73,3 +80,8 @@ class Scores:
         """From the vectors of one of the `sources`."""
         own = self._vectors.results(emitted)
         return next(own)[0] if self._reads_pairs else vectors.cosine(*own)
+
+
+def checked_texts(field: str, given: Sequence[object]) -> list[str]:
+    is_alone = len(given) == 1
+    return [checks.text(field if is_alone else f"{field}[{i}]", x) for i, x in enumerate(given)]
