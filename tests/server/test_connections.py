@@ -98,3 +98,21 @@ def test_a_crowd_of_connections_does_not_cut_off_an_upload_from_another_address(
         assert impatient.status("/health") == 200
         slow.sendall(b" }")
         assert slow.recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_an_offer_of_another_protocol_is_ignored_and_the_body_is_read(server, is_chunked):
+    """Java's HttpClient and `curl --http2` make one."""
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMA"}
+    wanted = server.ok("/tokenize", prompt="ferry")
+    pieces = [b'{"prompt": ', b'"ferry"}']
+    for _ in range(2):  # on one connection
+        content = iter(pieces) if is_chunked else b"".join(pieces)
+        assert server.http.post("/tokenize", content=content, headers=offer).json() == wanted
+
+
+def test_offers_may_arrive_in_one_piece_with_their_bodies(server):
+    request = b"POST /tokenize HTTP/1.1\r\nConnection: %b\r\nUpgrade: h2c\r\n"
+    request += b'Content-Length: 15\r\n\r\n{"prompt": "a"}'
+    replies = all_that_comes(connect(server, request % b"upgrade" + request % b"upgrade, close"))
+    assert replies.count(b"HTTP/1.1") == replies.count(b"HTTP/1.1 200") == 2
