@@ -8,8 +8,8 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
-from starlette.routing import Mount, Route, Router
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 import stanchion
@@ -23,6 +23,7 @@ from stanchion.server.auth import RequireKey
 from stanchion.server.exchange import Exchange, Observed, Recorder
 from stanchion.server.http_metrics import HttpMetrics
 from stanchion.server.page import Latencies, page_routes
+from stanchion.server.paths import Paths
 from stanchion.server.request_log import RequestLog
 from stanchion.server.state import ServerState
 from stanchion.server.transport import Endpoint, error_response, json_response
@@ -58,14 +59,7 @@ def build_app(
             expose_headers=("x-request-id", "retry-after", "x-should-retry"),
         )
     recorders = HttpMetrics(registry).record, RequestLog(config).record, latencies.record, *others
-    app = Observed(app, routes, recorders)
-    return _mounted(app, config.root_path) if config.root_path else app
-
-
-def _mounted(app: ASGIApp, root: str) -> ASGIApp:
-    """Some proxies strip the prefix and some do not, and probes go around them all."""
-    routes = [Route(root, RedirectResponse(f"{root}/")), Mount(root, app)]
-    return Router(routes, redirect_slashes=False, default=app)
+    return Paths(Observed(app, routes, recorders), routes, config.root_path)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
