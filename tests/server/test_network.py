@@ -1,5 +1,6 @@
 """TLS, Unix sockets, a proxy's prefix and CORS."""
 
+import os
 import socket
 import ssl
 from contextlib import closing
@@ -7,11 +8,12 @@ from contextlib import closing
 import httpx
 import pytest
 import trustme
+from cryptography.hazmat.primitives import serialization
 
 from stanchion.api.config import ServerConfig
 from stanchion.cli.main import main
 from stanchion.cli.serve import read_settings
-from stanchion.server.listener import listen
+from stanchion.server.listener import listen, tls_context
 from stanchion.types.errors import StartupError
 from tests.support.server import eventually, serve
 
@@ -62,6 +64,71 @@ def test_a_client_without_a_certificate_is_turned_away(secured):
         stranger.get("/health")
 
 
+@pytest.fixture(scope="module")
+def pems(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("pems"), trustme.CA().create_child_ca()
+    own = authority.issue_cert("model")
+    key, chain = own.private_key_pem.bytes(), [pem.bytes() for pem in own.cert_chain_pems]
+    encrypted = serialization.load_pem_private_key(key, None).private_bytes(
+        serialization.Encoding.PEM,
+        serialization.PrivateFormat.PKCS8,
+        serialization.BestAvailableEncryption(b"password"),
+    )
+    for name, content in {
+        "key": key,
+        "chain": b"".join(chain),
+        "reversed": b"".join(reversed(chain)),
+        "der": ssl.PEM_cert_to_DER_cert(chain[0].decode()),
+        "flat": key.replace(b"\n", b" "),
+        "encrypted": encrypted,
+        "rsa": trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.bytes(),
+    }.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "chain, key, message",
+    [
+        ("chain", None, "chain holds no private key as PEM text; give one with --ssl-keyfile"),
+        ("chain", "absent", "cannot read absent: No such file"),
+        ("key", "chain", "key holds no certificate"),
+        ("der", "key", "der holds no certificate as PEM text"),
+        ("reversed", "key", "the key is not that of the first certificate"),
+        ("chain", "rsa", "the key is not that of the first certificate"),
+        ("chain", "flat", "has lost its line breaks"),
+        ("chain", "encrypted", "the key is encrypted"),
+    ],
+)
+def test_a_wrong_tls_file_is_named_with_its_fault(pems, monkeypatch, chain, key, message):
+    monkeypatch.chdir(pems)
+    with pytest.raises(StartupError, match=message):
+        tls_context(ServerConfig(ssl_certfile=chain, ssl_keyfile=key))
+
+
+def test_a_key_may_come_through_a_pipe(pems):
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "wb") as pipe:
+        pipe.write((pems / "key").read_bytes())
+    with os.fdopen(reading):
+        config = ServerConfig(ssl_certfile=f"{pems}/chain", ssl_keyfile=f"/dev/fd/{reading}")
+        assert tls_context(config)
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_a_listener_for_both_families_knows_a_proxy_by_its_ipv4_address(tiny):
+    flags = "--host", "::", "--api-key", "secret", "--threads", 1
+    env = {"FORWARDED_ALLOW_IPS": "127.0.0.2, 127.0.1.0/24, nginx"}
+    with serve(tiny, *flags, env=env, wait=False) as server:
+        url = f"http://127.0.0.1:{server.http.base_url.port}/version"
+        for proxy, is_trusted in (("127.0.0.2", True), ("127.0.1.9", True), ("127.0.0.3", False)):
+            with httpx.Client(transport=httpx.HTTPTransport(local_address=proxy)) as client:
+                client.get(url, headers={"X-Forwarded-For": f"behind-{proxy}"}, timeout=120)
+            wanted = f"INFO behind-{proxy}:" if is_trusted else f"INFO ::ffff:{proxy}:"
+            eventually(lambda wanted=wanted: wanted in server.log())
+        assert "FORWARDED_ALLOW_IPS matches no proxy: 'nginx'" in server.log()
+
+
 def test_only_an_allowed_site_may_call_and_it_can_read_a_refusal(secured, server):
     def allowed(running, origin):
         asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
@@ -96,7 +163,7 @@ def test_origins_may_be_a_list_in_a_config_file(tmp_path):
 @pytest.mark.parametrize(
     "flags, message",
     [
-        ("--ssl-certfile absent.pem", "absent.pem as a PEM certificate and its key: No such file"),
+        ("--ssl-certfile absent.pem", "cannot read absent.pem: No such file"),
         (f"--ssl-certfile {__file__}", "as a PEM certificate"),
         ("--ssl-keyfile key.pem", "need --ssl-certfile"),
         ("--ssl-certfile a.pem --ssl-cert-reqs 2", "needs --ssl-ca-certs"),

@@ -22,6 +22,7 @@ from stanchion.server.app import build_app
 from stanchion.server.connections import IDLE_SECONDS, Connection, Connections
 from stanchion.server.exchange import Recorder
 from stanchion.server.heap import Heap
+from stanchion.server.listener import trusted_proxies
 from stanchion.server.metrics import register_metrics
 from stanchion.server.state import ServerState
 from stanchion.server.statistics import log_statistics
@@ -68,6 +69,7 @@ async def serve(
             http=cast(type[Connection], functools.partial(Connection, connections)),
             backlog=socket.SOMAXCONN,
             ssl_context_factory=(lambda *_: tls) if tls else None,
+            forwarded_allow_ips=trusted_proxies(),
             lifespan="off",
             ws="none",
             log_config=None,

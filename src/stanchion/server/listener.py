@@ -16,6 +16,8 @@ from stanchion.types.errors import StartupError
 log = logging.getLogger(__name__)
 
 BACKLOG = 4096
+PROXIES = "FORWARDED_ALLOW_IPS"
+WRONG_KEY = ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")  # the second: of another algorithm
 
 
 def listen(config: ServerConfig) -> socket.socket:
@@ -60,6 +62,23 @@ def _is_abandoned(path: Path) -> bool:
         return probe.connect_ex(str(path)) == errno.ECONNREFUSED
 
 
+def trusted_proxies() -> list[str]:
+    """With the IPv6 form of each IPv4 address, since that is how a listener on :: sees it."""
+    names = [name.strip() for name in os.getenv(PROXIES, "127.0.0.1,::1").split(",")]
+    if names == ["*"]:
+        return names
+    mapped = []
+    for name in filter(None, names):
+        try:
+            network = ipaddress.ip_network(name)
+        except ValueError as error:
+            log.warning("An entry of %s matches no proxy: %s", PROXIES, error)
+            continue
+        if network.version == 4:
+            mapped.append(f"::ffff:{network.network_address}/{96 + network.prefixlen}")
+    return names + mapped
+
+
 def tls_context(config: ServerConfig) -> ssl.SSLContext | None:
     if not config.ssl_certfile:
         if config.ssl_keyfile or config.ssl_ca_certs or config.ssl_cert_reqs or config.ssl_ciphers:
@@ -68,9 +87,7 @@ def tls_context(config: ServerConfig) -> ssl.SSLContext | None:
     if config.ssl_cert_reqs and not config.ssl_ca_certs:
         raise StartupError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients against")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    files = " and ".join(filter(None, (config.ssl_certfile, config.ssl_keyfile)))
-    with _explained(f"use {files} as a PEM certificate and its key"):
-        context.load_cert_chain(config.ssl_certfile, config.ssl_keyfile, _no_password)
+    _load_chain(context, config.ssl_certfile, config.ssl_keyfile)
     if config.ssl_ca_certs:
         with _explained(f"use {config.ssl_ca_certs} as PEM certificates"):
             context.load_verify_locations(config.ssl_ca_certs)
@@ -81,9 +98,34 @@ def tls_context(config: ServerConfig) -> ssl.SSLContext | None:
     return context
 
 
+def _load_chain(context: ssl.SSLContext, chain: str, key: str | None) -> None:
+    """OpenSSL names neither the file that is at fault nor, mostly, the fault."""
+    files = f"{chain} and {key}" if key else chain
+    with _explained(f"use {files} as a PEM certificate and its key"):
+        try:
+            context.load_cert_chain(chain, key, _no_password)
+        except OSError as error:
+            _require(chain, "CERTIFICATE", "--ssl-certfile")
+            _require(key or chain, "PRIVATE KEY", "--ssl-keyfile")
+            if isinstance(error, ssl.SSLError) and error.reason in WRONG_KEY:
+                raise ValueError("the key is not that of the first certificate") from None
+            if "PEM lib" in str(error):
+                raise ValueError("the text is damaged, or has lost its line breaks") from None
+            raise
+
+
+def _require(path: str, label: str, flag: str) -> None:
+    if Path(path).is_fifo():  # OpenSSL has emptied it
+        return
+    with _explained(f"read {path}"):
+        content = Path(path).read_bytes()
+    if f"{label}-----".encode() not in content:
+        raise ValueError(f"{path} holds no {label.lower()} as PEM text; give one with {flag}")
+
+
 def _no_password() -> str:
     """Or OpenSSL would wait for one at the terminal."""
-    raise ValueError("the key is encrypted")
+    raise ValueError("the key is encrypted; decrypt it with `openssl pkey`")
 
 
 @contextmanager
