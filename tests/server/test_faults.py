@@ -4,6 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 import psutil
 import pytest
@@ -175,6 +176,12 @@ def test_sigterm_lets_running_requests_finish(tiny, tmp_path, solo):
         server.process.terminate()
         eventually(lambda: server.status("/ready") == 503)
         assert (server.status("/health"), server.try_complete().status_code) == (200, 503)
+        # The retry needs a new connection to reach another server. The body is read all the same.
+        body = b" " * (8 << 20)
+        with closing(HTTPConnection("127.0.0.1", server.http.base_url.port)) as connection:
+            connection.request("POST", "/v1/completions", body)
+            refusal = connection.getresponse()
+            assert (refusal.status, refusal.headers["connection"]) == (503, "close")
         (tmp_path / "paused").unlink()
         assert "".join(e["choices"][0]["text"] for e in (first, *events)) == solo[0]["text"]
         assert server.process.wait(60) == 0
@@ -204,3 +211,10 @@ def test_drafts_change_no_stop_limit_or_error(server, shaky):
         ours, theirs = (s.try_complete(**looping | fields).json() for s in (shaky, server))
         assert ours.get("choices", ours) == theirs.get("choices", theirs)
     assert shaky.metric("vllm:spec_decode_num_accepted_tokens_total") > before + 50
+
+
+def test_an_error_carries_the_requests_id(server, shaky):
+    refusal = server.http.post("/v1/completions", json={}, headers={"X-Request-Id": "mine"})
+    assert (refusal.status_code, refusal.headers["x-request-id"]) == (400, "mine")
+    failure = shaky.try_complete(prompt=faulty.RAISE)
+    eventually(lambda: f"({failure.headers['x-request-id']}) with 500" in shaky.log())

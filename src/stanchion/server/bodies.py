@@ -50,6 +50,11 @@ async def read_body(request: Request, budget: Budget, client: Hashable, held: Ex
     return bytes(body)
 
 
+async def skip_body(request: Request) -> None:
+    async for _ in _chunks(request):
+        pass
+
+
 def _is_crowded(budget: Budget, client: Hashable) -> bool:
     """As in the queue, there are spare places for clients that have no other body waiting."""
     most = budget.size // BUFFERED_BYTES

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from starlette.datastructures import Headers
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -45,6 +46,7 @@ class Observed:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         paths = (route.path for route in self._routes if route.matches(scope)[0] is not Match.NONE)
         exchange = scope["exchange"] = Exchange(scope, next(paths, NO_ROUTE))
+        exchange.id = Headers(scope=scope).get("x-request-id")
 
         async def note_and_send(message: Message) -> None:
             if message["type"] == "http.response.start":

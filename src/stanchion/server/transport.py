@@ -14,7 +14,7 @@ from stanchion.api.body import parse_json
 from stanchion.api.encoding import Json
 from stanchion.api.errors import contain, error_body
 from stanchion.api.routes import ROUTES, Route
-from stanchion.server.bodies import check_headers, read_body
+from stanchion.server.bodies import check_headers, read_body, skip_body
 from stanchion.server.exchange import Exchange
 from stanchion.server.pacer import Pacer
 from stanchion.server.state import ServerState
@@ -31,6 +31,7 @@ ERROR_HEADERS: dict[type[RequestError], dict[str, str]] = {
     RequestFaultError: {"x-should-retry": "false"},
     RequestTimeoutError: {"connection": "close"},
 }
+MOST_ID_CHARS = 300  # a proxy refuses a reply whose head is long
 STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
@@ -44,7 +45,8 @@ def error_response(error: RequestError, scope: Scope) -> Response:
     exchange = Exchange.of(scope)
     exchange.failure, route = error, ROUTES.get(exchange.route)
     body = route.error_body(error) if route else error_body(error)
-    return json_response(body, error.status, ERROR_HEADERS.get(type(error)))
+    headers = ERROR_HEADERS.get(type(error), {}) | _id_header(exchange.id)
+    return json_response(body, error.status, headers)
 
 
 class Endpoint:
@@ -56,9 +58,10 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, state = Request(scope, receive), self._state
         client, exchange = _client(request), Exchange.of(scope)
-        exchange.id = request.headers.get("x-request-id")
         try:
             check_headers(request)
+            if state.draining:  # closing on an unread body would reset the connection
+                await skip_body(request)
             with ExitStack() as held:
                 held.enter_context(state.request())
                 body_memory = held.enter_context(ExitStack())
@@ -75,7 +78,10 @@ class Endpoint:
         except ClientDisconnect:
             return
         except Exception as error:
-            await error_response(contain(error), scope)(scope, receive, send)
+            response = error_response(contain(error), scope)
+            if state.draining:  # or a retry would come back here, and not to another server
+                response.headers["connection"] = "close"
+            await response(scope, receive, send)
 
     async def _answer(
         self, arrival: Arrival, exchange: Exchange, held: ExitStack, send: Send
@@ -110,11 +116,15 @@ def _client(request: Request) -> Hashable:
 
 
 def _headers(answer: Answer, first: Chunk) -> dict[str, str]:
-    headers = {"x-request-id": ascii(answer.id)[1:-1]} if answer.id else {}
+    headers = _id_header(answer.id)
     if answer.is_stream:
         return headers | STREAM_HEADERS
     length = {"content-length": str(len(first.data))} if first.is_last else {}
     return headers | length | {"content-type": "application/json"}
+
+
+def _id_header(id_: str | None) -> dict[str, str]:
+    return {"x-request-id": ascii(id_[:MOST_ID_CHARS])[1:-1]} if id_ else {}
 
 
 def _message(chunk: Chunk) -> Message:
