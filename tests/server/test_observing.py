@@ -9,9 +9,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import grpc
 import pytest
+import trustme
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
+from stanchion.cli.main import main
 from stanchion.server.request_log import cause
 from stanchion.types.errors import InvalidRequestError
 from tests.support import faulty
@@ -26,10 +28,11 @@ QUOTES = f"""{PRIVATE}' {PRIVATE}" {PRIVATE}\\"""
 
 class Collector(otlp_grpc.TraceServiceServicer):
     def __init__(self):
-        self.spans = []
+        self.spans, self.service = [], None
 
     def Export(self, request, context):
         for resource in request.resource_spans:
+            self.service = attributes(resource.resource)["service.name"]
             self.spans += [span for scope in resource.scope_spans for span in scope.spans]
         return otlp.ExportTraceServiceResponse()
 
@@ -194,3 +197,39 @@ def test_the_last_spans_leave_at_shutdown_and_the_access_log_can_be_off(tiny):
         server.process.terminate()
         assert server.process.wait(60) == 0
         assert len(collector.spans) == 1 and "HTTP/1.1" not in server.log()
+        assert collector.service == "stanchion"
+
+
+def test_the_librarys_variables_ask_for_tls_and_name_the_service(tiny, tmp_path):
+    authority, collector, listener = trustme.CA(), Collector(), grpc.server(ThreadPoolExecutor(1))
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    own = authority.issue_cert("127.0.0.1")
+    pair = own.private_key_pem.bytes(), own.cert_chain_pems[0].bytes()
+    otlp_grpc.add_TraceServiceServicer_to_server(collector, listener)
+    port = listener.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([pair]))
+    listener.start()
+    env = {
+        "OTEL_EXPORTER_OTLP_TRACES_INSECURE": "false",
+        "OTEL_EXPORTER_OTLP_CERTIFICATE": str(tmp_path / "ca.pem"),
+        "OTEL_RESOURCE_ATTRIBUTES": "service.name=ferry",
+    }
+    flags = "--otlp-traces-endpoint", f"grpc://127.0.0.1:{port}", "--threads", 1
+    with serve(tiny, *flags, env=env) as server:
+        server.complete()
+        server.process.terminate()
+        server.process.wait(60)
+    listener.stop(None)
+    assert collector.service == "ferry"
+
+
+@pytest.mark.parametrize(
+    "name, value, message",
+    [
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf", "must be a whole URL"),
+        ("OTEL_BSP_MAX_QUEUE_SIZE", "100", "an OTEL_ variable is wrong: max_export_batch_size"),
+    ],
+)
+def test_traces_that_cannot_leave_stop_the_start(monkeypatch, capsys, name, value, message):
+    monkeypatch.setenv(name, value)
+    assert main(["serve", "absent", "--dry-run", "--otlp-traces-endpoint=grpc://127.0.0.1:1"]) == 1
+    assert message in capsys.readouterr().err

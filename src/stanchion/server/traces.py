@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 from opentelemetry.propagate import extract
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
@@ -29,9 +29,14 @@ class Traces:
     """Spans leave from a bounded queue on a thread, so no request waits for the collector."""
 
     def __init__(self, endpoint: str) -> None:
-        resource = Resource.create({"service.name": os.getenv("OTEL_SERVICE_NAME", "stanchion")})
-        provider = TracerProvider(resource=resource)  # it sends what is left at exit
-        provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+        name = OTELResourceDetector().detect().attributes.get("service.name") or "stanchion"
+        try:
+            # It sends what is left at exit.
+            provider = TracerProvider(resource=Resource.create({"service.name": name}))
+            provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+        except ValueError as error:
+            problem = f"--otlp-traces-endpoint or an OTEL_ variable is wrong: {error}"
+            raise StartupError(problem) from None
         self._tracer = provider.get_tracer("stanchion")
 
     def record(self, exchange: Exchange) -> None:
@@ -52,14 +57,25 @@ class Traces:
 
 
 def _exporter(endpoint: str) -> SpanExporter:
-    match os.getenv(PROTOCOL) or os.getenv("OTEL_EXPORTER_OTLP_PROTOCOL") or "grpc":
+    match _setting("PROTOCOL") or "grpc":
         case "grpc":
             # The library takes https:// as secure whatever `insecure` says.
-            return over_grpc.OTLPSpanExporter(endpoint, insecure=True, timeout=EXPORT_SECONDS)
+            insecure = endpoint.startswith("http://") or _setting("INSECURE").lower() != "false"
+            return over_grpc.OTLPSpanExporter(endpoint, insecure=insecure, timeout=EXPORT_SECONDS)
         case "http/protobuf":
+            if not endpoint.lower().startswith(("http://", "https://")):
+                raise StartupError(
+                    "with the protocol http/protobuf, --otlp-traces-endpoint must be a whole URL,"
+                    " such as http://collector:4318/v1/traces"
+                )
             return over_http.OTLPSpanExporter(endpoint, timeout=EXPORT_SECONDS)
         case other:
             raise StartupError(f"{PROTOCOL} must be grpc or http/protobuf, got {other!r}")
+
+
+def _setting(name: str) -> str:
+    general = os.getenv(f"OTEL_EXPORTER_OTLP_{name}", "")
+    return os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or general
 
 
 def _attributes(exchange: Exchange) -> Attributes:
