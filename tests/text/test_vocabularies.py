@@ -71,33 +71,42 @@ def test_vocab_and_merges_agree_with_transformers(tiny, tmp_path):
         assert ours.encode(text) == theirs.encode(text)
 
 
+@pytest.fixture
+def merges(real_folder, tmp_path):
+    tokenizers.Tokenizer.from_file(str(real_folder / "tokenizer.json")).model.save(str(tmp_path))
+    shutil.copy(real_folder / "tokenizer_config.json", tmp_path)
+    return tmp_path / "merges.txt"
+
+
+@pytest.mark.parametrize("kept", [0, 999, -1])
+def test_merges_that_lack_lines_get_a_warning(merges, kept, caplog):
+    assert Tokenizer(merges.parent).size == 49_152 and not caplog.text
+    merges.write_bytes(b"".join(merges.read_bytes().splitlines(keepends=True)[:kept]))
+    Tokenizer(merges.parent)
+    assert "merges.txt may be cut short" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: "", "cut short"),
-        (lambda text: text[: text.rindex("\n", 0, -1) + 1], "cut short"),
-        (lambda text: text[: text.index(" ", 999)], "cut short"),
-        (lambda text: text[: text.index(" ", 999) + 1], "cut short"),
+        (lambda text: text[: text.index(" ", 999)], "out of vocabulary"),
+        (lambda text: text[: text.index(" ", 999) + 1], "out of vocabulary"),
         (lambda text: "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (lambda text: None, "No such file"),
     ],
 )
-def test_damaged_merges_are_named(real_folder, tmp_path, damage, cause):
-    tokenizers.Tokenizer.from_file(str(real_folder / "tokenizer.json")).model.save(str(tmp_path))
-    shutil.copy(real_folder / "tokenizer_config.json", tmp_path)
-    assert Tokenizer(tmp_path).size == 49_152
-    merges = tmp_path / "merges.txt"
+def test_damaged_merges_are_named(merges, damage, cause):
     text = damage(merges.read_text("utf-8"))
     merges.unlink() if text is None else merges.write_text(text, "utf-8")
     with pytest.raises(StartupError, match=rf"^cannot read \S*merges\.txt: .*{cause}"):
-        Tokenizer(tmp_path)
+        Tokenizer(merges.parent)
 
 
-def test_special_tokens_need_no_merges(tmp_path):
+def test_special_tokens_need_no_merges(tmp_path, caplog):
     pieces = ["<", "s", ">", "<s", "<s>", "madeupword0000", "  ", ""]
     (tmp_path / "vocab.json").write_text(json.dumps({p: i for i, p in enumerate(pieces)}))
     (tmp_path / "merges.txt").write_bytes(b"#version: 0.2\r\n< s\r\n")
-    assert Tokenizer(tmp_path).size == len(pieces)
+    assert Tokenizer(tmp_path).size == len(pieces) and not caplog.text
 
 
 def test_ranks_that_are_cut_short_are_named(ranks, tmp_path):

@@ -1,6 +1,7 @@
 """Reads the files in which models publish their vocabulary. None of a model's code is run."""
 
 import base64
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from stanchion.checkpoint.folder import is_present, read_json, why_unreadable
 from stanchion.types.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 Config = Mapping[str, Any]
 
@@ -53,8 +56,8 @@ def _read_merges(path: Path, config: Config) -> tokenizers.Tokenizer:
     with _reading(source):
         lines = source.read_text("utf-8-sig").split("\n")
         pairs = [line.partition(" ")[::2] for line in lines if line and line[:8] != "#version"]
-        if lost := next(_unmade(ids, pairs), None):
-            raise ValueError(f"it is cut short, or is not {path.name}'s: nothing makes {lost!r}")
+        if lost := next(_unmade(ids, pairs), None):  # no error, since people add words by hand
+            log.warning("%s may be cut short: none of its merges makes %r", source, lost)
         tokenizer = tokenizers.Tokenizer(models.BPE(ids, pairs))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
