@@ -7,6 +7,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+import stanchion
 from stanchion.cluster.group import Place
 from stanchion.cluster.ray import driver_environment
 from stanchion.cluster.ray.actor import visible_devices
@@ -34,10 +35,10 @@ def nodes_with(*resources):
 GPU_NODES = nodes_with({"CPU": 64, "GPU": 8}, {"CPU": 64, "GPU": 6}, {"CPU": 4})
 
 
-def refusal(model, environment, *flags):
+def refusal(model, environment, *flags, cwd=None):
     command = [*SERVE, model, "--port=0", *RAY, *flags]
     env = os.environ | environment
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=120, env=env)
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120, env=env, cwd=cwd)
     assert ended.returncode != 0
     return ended.stderr.splitlines()[-1]
 
@@ -86,6 +87,24 @@ def test_a_cluster_serves_until_its_last_node_is_lost(tiny, server, tmp_path):
             assert split.status("/health") == 503
             assert split.process.wait(60) == 1
             assert "no Ray cluster answers at RAY_ADDRESS" in split.log()
+
+
+def test_a_cluster_that_is_set_up_wrongly_is_refused_with_the_cause(tiny, tmp_path):
+    with two_nodes() as (_, _, environment):
+        # To the nodes, this path is another folder.
+        missing = refusal("/proc/self/cwd", environment, cwd=tiny)
+        assert "on Ray node 127.0.0.1: the checkpoint's file" in missing
+
+        (release := tmp_path / "stanchion-0.0.1.dist-info").mkdir()
+        (release / "METADATA").write_text("Name: stanchion\nVersion: 0.0.1\n")
+        mixed = refusal(tiny, environment | {"PYTHONPATH": str(tmp_path)})
+        assert f"127.0.0.1 has Stanchion {stanchion.__version__}, and the server has 0.0.1" in mixed
+
+        url = f"http://{environment['RAY_ADDRESS']}"  # Ray explains this one in several lines
+        assert "Invalid Ray address" in refusal(tiny, environment | {"RAY_ADDRESS": url})
+
+        unjoined = refusal(tiny, environment | {"RAY_ADDRESS": ""}, "--device=cuda", "-tp=64")
+        assert "set RAY_ADDRESS to join" in unjoined
 
 
 def has_ended(process):

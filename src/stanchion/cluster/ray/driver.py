@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import importlib.metadata
 import socket
 import sys
 import traceback
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError
@@ -25,8 +26,13 @@ from stanchion.worker.lifetime import die_with_parent
 PLACING_SECONDS = 180  # for which placing counts as progress
 
 
-def start_stages(place: Place, config: WorkerConfig) -> tuple[list[Any], str]:
-    """An actor for each stage, with its ranks started, and the kind of device that they hold."""
+class Stage(NamedTuple):
+    actor: Any
+    host: str
+
+
+def start_stages(place: Place, config: WorkerConfig) -> tuple[list[Stage], str]:
+    """The stages, with their ranks started, and the kind of device that they hold."""
     placement.connect()
     nodes = placement.live_nodes()
     device = placement.choose_device(config, nodes)
@@ -36,12 +42,31 @@ def start_stages(place: Place, config: WorkerConfig) -> tuple[list[Any], str]:
         options, neighbours = placement.spread(place, nodes)
     remote: Any = ray.remote(num_cpus=0)(StageActor)
     actors = [remote.options(**own).remote() for own in options]
-    _start_ranks(place.grid, actors, neighbours)
-    return actors, device
-
-
-def _start_ranks(grid: Grid, actors: list[Any], neighbours: placement.Neighbours) -> None:
     hosts = ray.get([actor.address.remote() for actor in actors])
+    stages = list(map(Stage, actors, hosts))
+    _check_releases(stages)
+    _start_ranks(place.grid, actors, hosts, neighbours)
+    return stages, device
+
+
+def _check_releases(stages: list[Stage]) -> None:
+    """Another release may round differently, or misread the messages."""
+
+    def release(_: object = None) -> str:  # local, so Ray sends its code and any release answers
+        return importlib.metadata.version("stanchion")
+
+    found = ray.get([stage.actor.__ray_call__.remote(release) for stage in stages])
+    for stage, theirs in zip(stages, found, strict=True):
+        if theirs != release():
+            raise StartupError(
+                f"Ray node {stage.host} has Stanchion {theirs}, and the server has {release()}; "
+                "install the same on every node"
+            )
+
+
+def _start_ranks(
+    grid: Grid, actors: list[Any], hosts: list[str], neighbours: placement.Neighbours
+) -> None:
     addresses = [LOOPBACK] * len(actors) if len(set(hosts)) == 1 else hosts
     meeting_point = addresses[0], ray.get(actors[0].listen.remote(addresses[0]))
     ranks = placement.stage_ranks(grid, hosts, meeting_point, neighbours)
@@ -52,25 +77,30 @@ def _start_ranks(grid: Grid, actors: list[Any], neighbours: placement.Neighbours
 class Relay:
     """Carries one stage's messages. Ray does not order an async actor's calls, so this does."""
 
-    def __init__(self, stage: int, actor: Any, deliver: Deliver) -> None:
+    def __init__(self, index: int, stage: Stage, deliver: Deliver) -> None:
         self.commands: asyncio.Queue[bytes] = asyncio.Queue()
-        self._stage, self._actor, self._deliver = stage, actor, deliver
+        self._index, self._deliver = index, deliver
+        self._actor, self._host = stage
         self._task = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
         try:
             await asyncio.gather(self._send_commands(), self._fetch_reports())
         except RayError as error:
-            self._deliver(wire.Lost(f"Ray lost stage {self._stage}: {_last_line(error)}"))
+            self._deliver(wire.Lost(f"Ray lost stage {self._index}: {_cause(error)}"))
 
     async def _send_commands(self) -> None:
         while True:
             await self._actor.send.remote(await take_all(self.commands))
 
     async def _fetch_reports(self) -> None:
+        is_starting = True  # later reasons are shown to clients, who have no use for an address
         while True:
-            for report in await self._actor.reports.remote():
-                self._deliver(wire.decode_report(report))
+            for report in map(wire.decode_report, await self._actor.reports.remote()):
+                if is_starting and isinstance(report, wire.Failed | wire.Lost):
+                    report = type(report)(f"on Ray node {self._host}: {report.reason}")
+                is_starting = is_starting and not isinstance(report, wire.Allocated)
+                self._deliver(report)
 
 
 async def drive(place: Place, channel: socket.socket) -> None:
@@ -88,15 +118,15 @@ async def drive(place: Place, channel: socket.socket) -> None:
             break
     relays = []
     try:
-        actors, device = await placing
+        stages, device = await placing
     except StartupError as error:
         deliver(wire.Failed(str(error)))
     except Exception as error:
         traceback.print_exc()
-        deliver(wire.Failed(f"Ray could not place the workers: {_last_line(error)}"))
+        deliver(wire.Failed(f"Ray could not place the workers: {_cause(error)}"))
     else:
-        reports = merge_reports(len(actors), deliver)
-        relays = [Relay(stage, actor, reports[stage]) for stage, actor in enumerate(actors)]
+        reports = merge_reports(len(stages), deliver)
+        relays = [Relay(index, stage, reports[index]) for index, stage in enumerate(stages)]
         load = wire.Load(replace(load.config, device=device))
     command = wire.encode(load)
     while True:
@@ -105,8 +135,10 @@ async def drive(place: Place, channel: socket.socket) -> None:
         command = await read_body(reader)
 
 
-def _last_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[-1].strip()
+def _cause(error: Exception) -> str:
+    """On one line. A RayError gives it last, after a traceback or an actor's details."""
+    text = str(error).strip() or type(error).__name__
+    return " ".join((text.splitlines()[-1] if isinstance(error, RayError) else text).split())
 
 
 def main() -> None:

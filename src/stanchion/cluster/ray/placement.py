@@ -110,10 +110,11 @@ def stage_bundle(grid: Grid, device: str, nodes: Sequence[Node]) -> dict[str, fl
     name = RESOURCES[device]
     counts = sorted((int(node.resources.get(name, 0)) for node in nodes), reverse=True)
     if sum(count // grid.tensor_size for count in counts) < grid.stages:
+        advice = "" if cluster_address() else " (it is private: set RAY_ADDRESS to join your own)"
         raise StartupError(
             f"--tensor-parallel-size {grid.tensor_size} --pipeline-parallel-size {grid.stages} "
             f"needs {grid.ranks} {name}s, with each {grid.tensor_size} on one node; "
-            f"the Ray cluster's nodes have {', '.join(map(str, counts))}"
+            f"the Ray cluster's nodes have {', '.join(map(str, counts))}{advice}"
         )
     return {name: grid.tensor_size}
 
