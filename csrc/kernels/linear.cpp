@@ -71,43 +71,48 @@ void pack_tile(const Plan& plan, int tile, float* scratch) {
   }
 }
 
-// One slab of a stripe's panels. A band's tiles share out the fetch of what comes next, so that memory
-// works while they compute.
+// One slab of a stripe's panels. A band's tiles share out the fetch of what comes a strip later, so that
+// memory works while they compute.
 class Feed {
  public:
   Feed(const Plan& plan, int first_panel, int end_panel, Slab slab)
-      : matrix_(*plan.product.matrix), slab_(slab), last_panel_(end_panel - 1),
-        first_group_(slab.begin ? slab.begin / matrix_.group : 0), blocks_(ceil_div(slab.end - slab.begin, 32)),
-        is_lone_(plan.band_tiles == 1), skips_cache_(is_wide_zen() && matrix_.outgrows_cache && plan.bands == 1) {
+      : matrix_(*plan.product.matrix), end_(slab.end), last_panel_(end_panel - 1),
+        first_group_(slab.begin ? slab.begin / matrix_.group : 0), is_lone_(plan.band_tiles == 1),
+        skips_cache_(is_wide_zen() && matrix_.outgrows_cache && plan.bands == 1) {
     const bool is_last = slab.end == matrix_.inputs;
-    const size_t after = is_last ? matrix_.panel_bytes : matrix_.bytes_before(slab.end);
-    before_ = slab.begin ? matrix_.bytes_before(slab.begin) : 0;
-    stride_ = uint32_t(after - before_ - 1) / (blocks_ * plan.band_tiles) + 1;
-    next_slab_ = is_last ? matrix_.panel(end_panel) : matrix_.panel(first_panel) + after;
+    const size_t before = offset(slab.begin), after = offset(slab.end);
+    stride_ = uint32_t(after - before - 1) / (blocks(slab) * plan.band_tiles) + 1;
+    strip_bytes_ = offset(plan.strip(slab, slab.begin).end) - before;
+    to_next_panel_ = matrix_.panel_bytes - (after - before);
+    to_next_slab_ = is_last ? 0 : matrix_.panel(first_panel) - matrix_.panel(last_panel_);
   }
 
-  Panels for_first_tile(int panel) const {
-    const uint8_t* start = matrix_.panel(panel) + before_;
-    Panels panels{slab_, matrix_.header(panel, first_group_), start, matrix_.plane_bytes, 0, stride_};
+  Panels for_first_tile(int panel, Slab strip) const {
+    const uint8_t* start = matrix_.panel(panel) + offset(strip.begin);
+    Panels panels{strip, matrix_.header(panel, first_group_), start, matrix_.plane_bytes, 0, stride_};
     panels.skips_cache = skips_cache_;
+    const ptrdiff_t gap = strip.end < end_ ? 0 : panel < last_panel_ ? to_next_panel_ : to_next_slab_;
     // Only a lone tile fetches pages side by side, since more need the first-level cache for their inputs.
-    if (!is_lone_) panels.ahead = panel < last_panel_ ? matrix_.panel_bytes : next_slab_ - start;
+    if (!is_lone_) panels.ahead = strip_bytes_ + gap;
     else if (matrix_.planes() > 1) panels.ahead = kPlanesPrefetchBytes / matrix_.planes();
     else if (kIsIntel) panels.ahead = kStreamWindowBytes, panels.has_page_streams = true;
     else panels.ahead = kPrefetchBytes;
     return panels;
   }
 
-  void pass_on(Panels& panels) const { panels.ahead += stride_ * blocks_; }
+  void pass_on(Panels& panels) const { panels.ahead += stride_ * blocks(panels.slab); }
 
  private:
+  static uint32_t blocks(Slab slab) { return ceil_div(slab.end - slab.begin, 32); }
+
+  // In a panel. Mostly it is one of the ends, which take no division.
+  size_t offset(int input) const { return input == 0 ? 0 : input == matrix_.inputs ? matrix_.panel_bytes : matrix_.bytes_before(input); }
+
   const Matrix& matrix_;
-  const Slab slab_;
-  const int last_panel_, first_group_;
-  const uint32_t blocks_;  // of 32 inputs
+  const int end_, last_panel_, first_group_;
   const bool is_lone_, skips_cache_;
-  size_t before_, stride_;
-  const uint8_t* next_slab_;
+  size_t stride_, strip_bytes_;
+  ptrdiff_t to_next_panel_, to_next_slab_;  // from the slab's end, in any panel and in the last
 };
 
 template <class Tile>
@@ -134,13 +139,15 @@ void run_tiles(const Plan& plan, int band, int stripe, const float* scratch) {
       const Outputs outputs(plan, panel, first_row, rows);
       const bool begins_run = std::exchange(next_panel, panel + 1) != panel || panel == 0;
       if (is_last && plan.ranks && begins_run) outputs.fetch_adapters();
-      Panels panels = feed.for_first_tile(panel);
-      if (plan.expands) panels.copy = reinterpret_cast<uint8_t*>(floats + sum_floats);
-      for (int tile = first_tile; tile < end_tile; tile++, feed.pass_on(panels)) {
-        const int row = plan.tiles.first(tile);
-        if (is_last) outputs.fetch(row, plan.tiles.first(tile + 1));
-        const auto run = tile == first_tile ? run_tile<FirstTile> : run_tile<Tile>;
-        run(plan, tile, panels, scratch, sums + (row - first_row));
+      for (Slab strip = plan.strip(slab, slab.begin); strip.begin < strip.end; strip = plan.strip(slab, strip.end)) {
+        Panels panels = feed.for_first_tile(panel, strip);
+        if (plan.expands) panels.copy = reinterpret_cast<uint8_t*>(floats + sum_floats);
+        for (int tile = first_tile; tile < end_tile; tile++, feed.pass_on(panels)) {
+          const int row = plan.tiles.first(tile);
+          if (is_last && strip.begin == slab.begin) outputs.fetch(row, plan.tiles.first(tile + 1));
+          const auto run = tile == first_tile ? run_tile<FirstTile> : run_tile<Tile>;
+          run(plan, tile, panels, scratch, sums + (row - first_row));
+        }
       }
       if (is_last) outputs.finish(sums, scratch);
     }

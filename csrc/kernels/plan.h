@@ -1,7 +1,8 @@
 // How a product is cut up, for the registers, the second-level cache and the threads.
 //
 //   rows     tiles of nearly equal height, in bands
-//   inputs   slabs, narrow enough that a band's packed inputs for one of them stay in the cache
+//   inputs   slabs, narrow enough that a band's packed inputs for one of them stay in the cache. A few tiles
+//            take a slab in strips, so that its weights are still in the first-level cache for the last of them
 //   outputs  panels, in stripes. A slab meets all of a stripe before the next slab meets any
 //
 // A task is one band of one stripe, or a bundle of panels that are read abreast. Bundle i has panels
@@ -39,7 +40,7 @@ struct Plan {
   // A panel's slab has to stay in the cache too, for the band's later tiles.
   static constexpr int kWidestSlab = 4096;
   // With more, a band's first tile expands each squeezed panel for the others.
-  static int most_squeezed_rows() { return is_wide_zen() ? 20 : kRegisters == 32 ? 36 : 6; }
+  static int most_squeezed_rows() { return is_wide_zen() ? 12 : kRegisters == 32 ? 36 : 6; }
   // The product's first tile is shorter for it, to free registers. With several bands, that matters little.
   static constexpr int kRowsForExpanding = 2;
   static constexpr int kWidestStripe = 16, kTasksPerThread = 4;
@@ -61,7 +62,7 @@ struct Plan {
   Product product;
   size_t row_floats;  // once packed
   Cut tiles, stripes;  // of rows, and of panels
-  int bands, band_tiles, slab_width, abreast, bundles;
+  int bands, band_tiles, slab_width, strip_width, abreast, bundles;
   bool expands;                        // each squeezed panel into a copy, for a band's later tiles
   size_t offset = 0;                   // of its packed inputs in the scratch
   int first_tile = 0, first_task = 0;  // among all the job's
@@ -84,6 +85,8 @@ struct Plan {
     const int to_fit = int((ceil_div(rows, bands) * row_floats - 1) / kCachedFloats + 1);
     const int slabs = tiles.parts == 1 ? 1 : std::max(to_fit, ceil_div(matrix.inputs, kWidestSlab));
     slab_width = round_up(ceil_div(matrix.inputs, slabs), matrix.grain());
+    const bool has_strips = is_wide_zen() && matrix.is_int16() && tiles.parts > 1 && rows < kFewRows;
+    strip_width = has_strips ? matrix.grain() : slab_width;
     int widest = pauses() ? kWidestStripe : 1;
     if (rows < kFewRows && abreast == 1) widest = std::max(widest, kStripeForFewRows);  // bundles count stripes as panels
     stripes = {panels, std::min(panels, round_up(ceil_div(panels, widest), enough_tasks))};
@@ -92,8 +95,9 @@ struct Plan {
 
   bool pauses() const { return slab_width < product.matrix->inputs; }
   int tasks() const { return bands * stripes.parts - bundles * (abreast - 1); }
-  size_t copy_bytes() const { return expands ? kExpanded.bytes(slab_width) : 0; }
+  size_t copy_bytes() const { return expands ? kExpanded.bytes(strip_width) : 0; }
   Slab slab(int begin) const { return {begin, std::min(begin + slab_width, product.matrix->inputs)}; }
+  Slab strip(Slab slab, int begin) const { return {begin, std::min(begin + strip_width, slab.end)}; }
   size_t packed(int tile) const { return offset + tiles.first(tile) * row_floats; }
   size_t shrunk(int row) const { return shrunk_offset + size_t(row) * ranks; }
 };

@@ -52,6 +52,7 @@ template <OctetLayout Stored, Copy Use = Copy::none>
 struct WinogradTile : Int16Tile<Stored, Use> {
   using Plain = Int16Tile<Stored, Use>;
   using Plain::kRead, Plain::kWords;
+  static constexpr size_t kMostFetched = Stored.bytes() / 2;  // for an octet, since these tiles are never alone in a band
 
   static size_t floats_per_row(int inputs) {
     return Plain::floats_per_row(inputs) + round_up(ceil_div(inputs, kInt16Block) * sizeof(RowTerms) / sizeof(float), kLanes);
@@ -88,8 +89,8 @@ struct WinogradTile : Int16Tile<Stored, Use> {
       const float *words = x, *end = x + ceil_div(std::min(rest, kInt16Block), 2), *later = x + Rows * kWords;
       _Pragma("GCC unroll 1") for (; words < end; words += kOctet / 2, octet += kRead.bytes(), later += Rows * kOctet / 2) {
         STANCHION_UNROLL for (int line = 0; line < Rows / 4; line++) prefetch<1>(later + 16 * line);
-        if (Use == Copy::reads) panels.fetch_in_order<Stored.planes, Stored.bytes() / 2>(step);
-        else panels.fetch<Stored.planes, Stored.bytes()>(step);
+        if (panels.skips_cache) panels.fetch_in_order<Stored.planes, kMostFetched, kNoLevel>(step);
+        else panels.fetch_in_order<Stored.planes, kMostFetched>(step);
         STANCHION_UNROLL for (int pair = 0; pair < kOctet / 2; pair += 2) {
           const Sides w0 = read_pair<kRead>(octet, panels.apart, pair), w1 = read_pair<kRead>(octet, panels.apart, pair + 1);
           if (Use == Copy::makes) panels.append_to_copy(w0), panels.append_to_copy(w1);

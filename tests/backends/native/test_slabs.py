@@ -41,7 +41,8 @@ def test_slabs_give_the_bits_of_an_unbroken_sum(kernels, kind, is_rounded):
     alone = rig.run_in_pieces(*range(1, len(x)))
     assert error(alone, oracle.linear(op, rig.source, x) + residual) < 0.02
     assert_array_equal(rig.run(), alone)
-    assert_array_equal(rig.run(rig.span(3, 17)), alone[3:17])
+    for end in (17, 30):  # two tiles and three, which may take each slab in strips
+        assert_array_equal(rig.run(rig.span(3, end)), alone[3:end])
 
 
 def test_bands_of_unequal_height_keep_their_own_paused_sums(kernels):
