@@ -13,6 +13,8 @@ constexpr int kTileQueries = 48;
 constexpr size_t kMostPartialFloats = 1 << 24;
 // A span with no more queries than this for a KV head joins others that have the same prefix.
 constexpr int kFewQueries = kTileQueries / 4;
+// Reading more than these in the order in which they lie repays a job of its own.
+constexpr int kFewKeys = kSegment / 2;
 // Of the second-level cache, for the heads that are swept together.
 constexpr size_t kMostSweptBytes = 600 << 10;
 
@@ -156,7 +158,8 @@ class Pass {
       const int segments = tile.end_segment() - tile.first_segment();
       const int common = std::max(tile.common, t + 1 < count ? tiles_[t + 1].common : 0);
       const bool is_scarce = threads > 1 && count < 4 * threads && segments > 1;
-      const bool is_bound_by_memory = tile.rows * group_ <= kFewQueries && segments > common + 2 && !tile.selected;
+      const int own_keys = tile.end_key() - std::max(tile.first_key(), common * kSegment);
+      const bool is_bound_by_memory = tile.rows * group_ <= kFewQueries && own_keys > kFewKeys && !tile.selected;
       tile.stored = std::min(most, is_scarce || is_bound_by_memory ? segments : common);
       tile.offset = std::exchange(floats, floats + tile.stored * partial_floats(tile));
     }
