@@ -13,7 +13,7 @@ constexpr int kTileQueries = 48;
 constexpr size_t kMostPartialFloats = 1 << 24;
 // A span with no more queries than this for a KV head joins others that have the same prefix.
 constexpr int kFewQueries = kTileQueries / 4;
-// Reading more than these in the order in which they lie repays a job of its own.
+// If a tile has more past its common prefix, reading them in the order in which they lie repays another job.
 constexpr int kFewKeys = kSegment / 2;
 // Of the second-level cache, for the heads that are swept together.
 constexpr size_t kMostSweptBytes = 600 << 10;

@@ -114,5 +114,6 @@ def test_an_offer_of_another_protocol_is_ignored_and_the_body_is_read(server, is
 def test_offers_may_arrive_in_one_piece_with_their_bodies(server):
     request = b"POST /tokenize HTTP/1.1\r\nConnection: %b\r\nUpgrade: h2c\r\n"
     request += b'Content-Length: 15\r\n\r\n{"prompt": "a"}'
-    replies = all_that_comes(connect(server, request % b"upgrade" + request % b"upgrade, close"))
+    sent = request % b"upgrade" + request % b"upgrade, close" + b"GET /too-late HTTP/1.1\r\n\r\n"
+    replies = all_that_comes(connect(server, sent))
     assert replies.count(b"HTTP/1.1") == replies.count(b"HTTP/1.1 200") == 2

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
@@ -182,6 +183,12 @@ def test_sigterm_lets_running_requests_finish(tiny, tmp_path, solo):
             connection.request("POST", "/v1/completions", body)
             refusal = connection.getresponse()
             assert (refusal.status, refusal.headers["connection"]) == (503, "close")
+        # Nor does the refusal wait for a body that stalls, or ask for one.
+        for asking in (b"", b"Expect: 100-continue\r\n"):
+            with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as stalled:
+                head = b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n%b\r\n"
+                stalled.sendall(head % asking)
+                assert stalled.recv(12) == b"HTTP/1.1 503"
         (tmp_path / "paused").unlink()
         assert "".join(e["choices"][0]["text"] for e in (first, *events)) == solo[0]["text"]
         assert server.process.wait(60) == 0
@@ -214,7 +221,8 @@ def test_drafts_change_no_stop_limit_or_error(server, shaky):
 
 
 def test_an_error_carries_the_requests_id(server, shaky):
-    refusal = server.http.post("/v1/completions", json={}, headers={"X-Request-Id": "mine"})
-    assert (refusal.status_code, refusal.headers["x-request-id"]) == (400, "mine")
+    for path, status in (("/v1/completions", 400), ("/nowhere", 404), ("/health", 405)):
+        refusal = server.http.post(path, json={}, headers={"X-Request-Id": "mine"})
+        assert (refusal.status_code, refusal.headers["x-request-id"]) == (status, "mine")
     failure = shaky.try_complete(prompt=faulty.RAISE)
     eventually(lambda: f"({failure.headers['x-request-id']}) with 500" in shaky.log())

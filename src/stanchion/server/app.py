@@ -26,7 +26,7 @@ from stanchion.server.page import Latencies, page_routes
 from stanchion.server.paths import Paths
 from stanchion.server.request_log import RequestLog
 from stanchion.server.state import ServerState
-from stanchion.server.transport import Endpoint, error_response, json_response
+from stanchion.server.transport import Endpoint, error_response, id_header, json_response
 from stanchion.types.errors import NotFoundError, RequestError
 
 
@@ -69,10 +69,12 @@ async def _refuse(request: Request, error: Exception) -> Response:
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     failure = NotFoundError(f"{error.detail}: {request.method} {request.scope['path']}")
-    Exchange.of(request.scope).failure = failure
-    body = error_body(failure)
+    exchange = Exchange.of(request.scope)
+    exchange.failure, body = failure, error_body(failure)
     body["error"]["code"] = error.status_code
-    return json_response(body, error.status_code, error.headers)
+    return json_response(
+        body, error.status_code, dict(error.headers or {}) | id_header(exchange.id)
+    )
 
 
 def _probes(state: ServerState, registry: CollectorRegistry) -> list[Route]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from starlette.requests import Request
 
@@ -14,6 +14,7 @@ from stanchion.types.errors import BodyTooLargeError, InvalidRequestError, Reque
 FREE_BYTES = 16 << 10  # a body this small never waits; the limit on connections bounds them all
 BUFFERED_BYTES = 640 << 10  # the most that is read of a body before it waits
 SILENT_SECONDS, TOTAL_SECONDS = 30, 300
+SKIPPING_SECONDS = 1  # less than a server that stops waits for its last replies
 
 
 def check_headers(request: Request) -> None:
@@ -51,8 +52,13 @@ async def read_body(request: Request, budget: Budget, client: Hashable, held: Ex
 
 
 async def skip_body(request: Request) -> None:
-    async for _ in _chunks(request):
-        pass
+    """Closing on an unread body resets the connection, and the client may lose its reply."""
+    if "expect" in request.headers:  # it sends none until it is asked
+        return
+    with suppress(TimeoutError):
+        async with asyncio.timeout(SKIPPING_SECONDS):
+            async for _ in request.stream():
+                pass
 
 
 def _is_crowded(budget: Budget, client: Hashable) -> bool:

@@ -45,7 +45,7 @@ def error_response(error: RequestError, scope: Scope) -> Response:
     exchange = Exchange.of(scope)
     exchange.failure, route = error, ROUTES.get(exchange.route)
     body = route.error_body(error) if route else error_body(error)
-    headers = ERROR_HEADERS.get(type(error), {}) | _id_header(exchange.id)
+    headers = ERROR_HEADERS.get(type(error), {}) | id_header(exchange.id)
     return json_response(body, error.status, headers)
 
 
@@ -60,7 +60,7 @@ class Endpoint:
         client, exchange = _client(request), Exchange.of(scope)
         try:
             check_headers(request)
-            if state.draining:  # closing on an unread body would reset the connection
+            if state.draining:
                 await skip_body(request)
             with ExitStack() as held:
                 held.enter_context(state.request())
@@ -116,14 +116,14 @@ def _client(request: Request) -> Hashable:
 
 
 def _headers(answer: Answer, first: Chunk) -> dict[str, str]:
-    headers = _id_header(answer.id)
+    headers = id_header(answer.id)
     if answer.is_stream:
         return headers | STREAM_HEADERS
     length = {"content-length": str(len(first.data))} if first.is_last else {}
     return headers | length | {"content-type": "application/json"}
 
 
-def _id_header(id_: str | None) -> dict[str, str]:
+def id_header(id_: str | None) -> dict[str, str]:
     return {"x-request-id": ascii(id_[:MOST_ID_CHARS])[1:-1]} if id_ else {}
 
 
