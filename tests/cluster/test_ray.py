@@ -22,7 +22,7 @@ from stanchion.cluster.ray.placement import (
 from stanchion.types.errors import StartupError
 from stanchion.types.worker import Grid, WorkerConfig
 from tests.support.ray_cluster import two_nodes
-from tests.support.server import SERVE, eventually, serve
+from tests.support.server import SERVE, eventually, has_ended, serve
 from tests.support.traffic import LONG, streamed, whole
 
 RAY = ("--distributed-executor-backend=ray", "--pipeline-parallel-size=2")
@@ -105,12 +105,6 @@ def test_a_cluster_that_is_set_up_wrongly_is_refused_with_the_cause(tiny, tmp_pa
 
         unjoined = refusal(tiny, environment | {"RAY_ADDRESS": ""}, "--device=cuda", "-tp=64")
         assert "set RAY_ADDRESS to join" in unjoined
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_a_private_rays_ranks_end_at_a_restart_and_with_the_server(tiny):

@@ -7,11 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
-import psutil
 import pytest
 
 from tests.support import faulty
-from tests.support.server import NGRAM, eventually, serve
+from tests.support.server import NGRAM, eventually, has_ended, serve
 from tests.support.tiny import token_ids
 
 LONG = {"max_tokens": 1000, "ignore_eos": True}
@@ -109,12 +108,6 @@ def test_when_restarts_keep_failing_requests_end_and_so_does_the_server(tiny, tm
 
 
 def test_even_a_frozen_worker_ends_when_its_server_is_killed(tiny):
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     with serve(tiny) as server:
         (worker,) = server.workers()
         worker.suspend()

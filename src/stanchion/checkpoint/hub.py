@@ -20,7 +20,7 @@ from stanchion.checkpoint.folder import (
     refuse_other_kinds,
     weight_files,
 )
-from stanchion.types.errors import StartupError
+from stanchion.types.errors import StartupError, one_line
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ class Repository:
             HfApi().model_info(self.name, revision=self.commit, timeout=seconds)
         except Exception as error:  # the client lets its HTTP library's errors through
             notice = "Going on with the cached files of %s, since the Hub did not list its own: %s"
-            log.warning(notice, self.name, _one_line(error))
+            log.warning(notice, self.name, one_line(error))
             return False
         return True
 
@@ -227,13 +227,9 @@ def _download(name: str, revision: str | None, cache: str | None, patterns: list
         if isinstance(error.__cause__, errors.OfflineModeIsEnabled):
             cause += "HF_HUB_OFFLINE is set"
         else:
-            cause += f"the Hub did not supply it: {_one_line(error.__cause__ or error)}"
+            cause += f"the Hub did not supply it: {one_line(error.__cause__ or error)}"
     except json.JSONDecodeError:
         cause = "the Hub's answer is not JSON; check HF_ENDPOINT and any proxy"
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
-        cause = _one_line(error)
+        cause = one_line(error)
     raise StartupError(f"cannot get the model {name}: {cause}")
-
-
-def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__

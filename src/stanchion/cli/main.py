@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import stanchion
 from stanchion.cli.logs import set_up_logging
-from stanchion.types.errors import CommandError, StartupError
+from stanchion.types.errors import CommandError, StartupError, one_line
 
 # Each command's module in this package, and its summary.
 COMMANDS = {
@@ -47,7 +47,7 @@ def run(command: Callable[[], int]) -> int:
         set_up_logging()
         return command()
     except CommandError as error:
-        print(f"stanchion: error: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"stanchion: error: {one_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

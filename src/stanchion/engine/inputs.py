@@ -68,7 +68,7 @@ class Inputs:
             return self._encoded(checks.text(field, text), side, field, encode)
 
         for index, given in enumerate(inputs):
-            name = f"{field}[{index}]" if len(inputs) > 1 else field
+            name = checks.item_name(field, index, len(inputs))
             if isinstance(given, Pair):
                 layout, parts = self._pair, list(map(tokens, self._texts(given)))
             elif isinstance(given, str):

@@ -127,7 +127,7 @@ class Reply:
         jobs: list[Job],
         abort: Callable[["Reply"], None],
         hold: Callable[[int], None],
-        stream_interval: int = 1,  # the server's minimum
+        stream_interval: int,  # the server's minimum
     ) -> None:
         self.jobs = jobs
         self.entries = self.generated = 0  # in all its deltas

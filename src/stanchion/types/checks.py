@@ -13,6 +13,11 @@ def refuse(name: str, wanted: str, value: object) -> InvalidRequestError:
     return InvalidRequestError(f"{name} must be {wanted}, got {reprlib.repr(value)}", name)
 
 
+def item_name(name: str, index: int, count: int) -> str:
+    """A lone item may have been given without a list."""
+    return f"{name}[{index}]" if count > 1 else name
+
+
 def not_text(name: str) -> InvalidRequestError:
     return InvalidRequestError(f"{name} holds a lone surrogate, which is not text", name)
 

@@ -13,6 +13,10 @@ class StartupError(CommandError):
     """The settings are wrong, or the engine cannot start."""
 
 
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
 @contextmanager
 def noting(problems: list[str], prefix: str = "") -> Iterator[None]:
     """Go on after a refusal, so that one run names all that is wrong."""

@@ -83,5 +83,4 @@ class Scores:
 
 
 def checked_texts(field: str, given: Sequence[object]) -> list[str]:
-    is_alone = len(given) == 1
-    return [checks.text(field if is_alone else f"{field}[{i}]", x) for i, x in enumerate(given)]
+    return [checks.text(checks.item_name(field, i, len(given)), x) for i, x in enumerate(given)]

@@ -18,7 +18,7 @@ from stanchion.cluster.merge import merge_reports
 from stanchion.cluster.process import LOOPBACK
 from stanchion.cluster.ray import placement
 from stanchion.cluster.ray.actor import StageActor, take_all
-from stanchion.types.errors import StartupError
+from stanchion.types.errors import StartupError, one_line
 from stanchion.types.worker import Grid, WorkerConfig
 from stanchion.worker import wire
 from stanchion.worker.lifetime import die_with_parent
@@ -55,11 +55,12 @@ def _check_releases(stages: list[Stage]) -> None:
     def release(_: object = None) -> str:  # local, so Ray sends its code and any release answers
         return importlib.metadata.version("stanchion")
 
+    ours = release()
     found = ray.get([stage.actor.__ray_call__.remote(release) for stage in stages])
     for stage, theirs in zip(stages, found, strict=True):
-        if theirs != release():
+        if theirs != ours:
             raise StartupError(
-                f"Ray node {stage.host} has Stanchion {theirs}, and the server has {release()}; "
+                f"Ray node {stage.host} has Stanchion {theirs}, and the server has {ours}; "
                 "install the same on every node"
             )
 
@@ -137,8 +138,9 @@ async def drive(place: Place, channel: socket.socket) -> None:
 
 def _cause(error: Exception) -> str:
     """On one line. A RayError gives it last, after a traceback or an actor's details."""
-    text = str(error).strip() or type(error).__name__
-    return " ".join((text.splitlines()[-1] if isinstance(error, RayError) else text).split())
+    if isinstance(error, RayError) and (lines := str(error).strip().splitlines()):
+        return " ".join(lines[-1].split())
+    return one_line(error)
 
 
 def main() -> None:
