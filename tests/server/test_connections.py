@@ -54,13 +54,24 @@ def test_a_connection_that_stops_sending_is_closed(impatient):
 
 
 @pytest.mark.parametrize(
-    "rest",
-    [b"A: " + b"a" * 40_000, b"A: a\r\n" * 1000 + b"\r\n", b"\r\nGET /health HTTP/1.1\r\n" * 99],
-    ids=["a long header", "many headers", "many pipelined"],
+    ("rest", "cause"),
+    [
+        pytest.param(b"A: " + b"a" * 40_000, b"longer than 32768", id="a long header"),
+        pytest.param(b"A: a\r\n" * 1000 + b"\r\n", b"longer than 32768", id="many headers"),
+        pytest.param(b"\r\nGET /health HTTP/1.1\r\n" * 99, b"pipelined", id="many pipelined"),
+        pytest.param(b"Host: a\r\nHost: b\r\n\r\n", b"Host", id="two hosts"),
+        pytest.param(b"Content-Length: many\r\n\r\n", b"Content-Length", id="no number"),
+    ],
 )
-def test_a_head_that_would_hold_much_memory_is_refused(impatient, rest):
+def test_a_head_that_is_wrong_or_would_hold_much_memory_is_refused(impatient, rest, cause):
     reply = all_that_comes(connect(impatient, b"GET /health HTTP/1.1\r\n" + rest))
-    assert reply.startswith(b"HTTP/1.1 400")
+    assert reply.startswith(b"HTTP/1.1 400") and cause in reply.partition(b"\r\n\r\n")[2]
+
+
+@pytest.mark.parametrize("version", [b"1.0", b"1.1"])
+def test_a_probe_needs_no_host_header(server, version):
+    probe = b"GET /health HTTP/%b\r\nConnection: close\r\n\r\n" % version
+    assert all_that_comes(connect(server, probe)).startswith(b"HTTP/1.1 200")
 
 
 def test_a_reply_that_is_never_read_gives_up_its_memory(impatient):

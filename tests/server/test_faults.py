@@ -1,5 +1,6 @@
 """Dead, frozen and faulty workers, and clients that misbehave."""
 
+import json
 import os
 import signal
 import socket
@@ -127,6 +128,20 @@ def test_a_disconnect_stops_the_work_and_frees_its_pages(shaky, stream):
         eventually(lambda: shaky.metric(generated) > before)
     eventually(lambda: shaky.metric(RUNNING) == shaky.metric("vllm:kv_cache_usage_perc") == 0)
     assert shaky.metric(generated) - before < 500
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_stops_a_request_that_has_another_pipelined_behind_it(shaky, stream):
+    generated = "vllm:generation_tokens_total"
+    before, logged = shaky.metric(generated), len(shaky.log())
+    body = json.dumps(LONG | {"prompt": "Hi", "stream": stream}).encode()
+    request = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    with socket.create_connection(("127.0.0.1", shaky.http.base_url.port)) as connection:
+        connection.sendall(request * 2)
+        eventually(lambda: shaky.metric(generated) > before)
+    eventually(lambda: shaky.metric(RUNNING) == shaky.metric("vllm:kv_cache_usage_perc") == 0)
+    assert shaky.metric(generated) - before < 500
+    assert "Traceback" not in shaky.log()[logged:]
 
 
 def test_a_reader_that_stops_reading_holds_up_nobody(server, solo):

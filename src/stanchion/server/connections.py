@@ -7,7 +7,7 @@ import resource
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from stanchion.server.pacer import Pacer
 from stanchion.server.request_log import address
@@ -21,6 +21,7 @@ UNREAD_SECONDS = 300
 MAX_HEAD_BYTES = 32 << 10
 HEADER_BYTES = 128  # that one takes beside its text
 MAX_PIPELINED = 16
+TOO_LONG = f"the head is longer than {MAX_HEAD_BYTES} bytes"
 
 
 class Connections:
@@ -81,6 +82,7 @@ class Connection(HttpToolsProtocol):
         self._group = group
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._head_bytes = self._unparsed_bytes = 0
+        self._answering: RequestResponseCycle | None = None
 
     def _set_timer(self, name: str, seconds: float | None) -> None:
         if timer := self._timers.pop(name, None):
@@ -98,24 +100,30 @@ class Connection(HttpToolsProtocol):
         self._group.departures.call(self.transport.close)
         return self.scheme == "http"
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
+
     def connection_lost(self, exc: Exception | None) -> None:
+        if self._answering:  # uvicorn would tell only the last request of a pipeline
+            self.cycle = self._answering
         super().connection_lost(exc)
         self._unset_keepalive_if_required()  # after a reset, uvicorn's timer would keep it alive
         self._group.remove(self)
         for timer in self._timers.values():
             timer.cancel()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unparsed_bytes += len(data)
         self._unset_keepalive_if_required()
         try:
             self._parse(data)
-        except httptools.HttpParserError:
-            self.send_400_response("Invalid HTTP request received.")
+        except httptools.HttpParserError as error:
+            self._refuse(str(error.__context__ or error)[:200])  # it may quote the whole URL
         if self._unparsed_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's head is longer than {MAX_HEAD_BYTES} bytes.")
+            self._refuse(TOO_LONG)
 
-    def _parse(self, data: bytes) -> None:
+    def _parse(self, data: bytes | memoryview) -> None:
         """The parser drops the body of a request that offers another protocol, as Java's client
         does with each one. Such a request is parsed again, without the offer."""
         try:
@@ -134,9 +142,9 @@ class Connection(HttpToolsProtocol):
     def _offers_upgrade(self) -> bool:
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
 
-    def send_400_response(self, msg: str) -> None:
-        log.warning("Refused a request from %s with 400: %s", address(self.client), msg)
-        super().send_400_response(msg)
+    def _refuse(self, cause: str) -> None:
+        log.warning("Refused a request from %s with 400: %s", address(self.client), cause)
+        self.send_400_response(f"Invalid HTTP request received: {cause}")
 
     # An exception in a callback of the parser gives a 400, and closes the connection.
     def on_message_begin(self) -> None:
@@ -144,12 +152,12 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         self._group.set_owing(self, True)
         if len(self.pipeline) >= MAX_PIPELINED:
-            raise ValueError("too many requests are pipelined")
+            raise ValueError(f"more than {MAX_PIPELINED} requests are pipelined")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._head_bytes += len(name) + len(value) + HEADER_BYTES
         if self._head_bytes + len(self.url) > MAX_HEAD_BYTES:
-            raise ValueError("the head is too long")
+            raise ValueError(TOO_LONG)
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
@@ -157,6 +165,8 @@ class Connection(HttpToolsProtocol):
             return
         self._unparsed_bytes = 0
         self._set_timer("head", None)
+        if all(name != b"host" for name, _ in self.headers):
+            self.headers.append((b"host", b""))  # uvicorn would refuse a probe that was typed so
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
