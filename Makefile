@@ -59,5 +59,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --upgrade --upgrade-strategy eager --editable '.[dev]'
 	touch .venv/installed $@

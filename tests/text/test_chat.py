@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -151,7 +152,8 @@ def test_calls_are_written_for_a_template_that_opens_only_their_first_section(to
 
 
 def test_arguments_too_deep_to_write_are_refused(tokenizer):
-    call = {"function": {"name": "f", "arguments": '{"a": ' + "[" * 700 + "]" * 700 + "}"}}
+    depth = 700 if sys.version_info < (3, 12) else 1200  # that json reads and Python cannot walk
+    call = {"function": {"name": "f", "arguments": '{"a": ' + "[" * depth + "]" * depth + "}"}}
     chat = Chat([*ASK, {"role": "assistant", "tool_calls": [call]}])
     with pytest.raises(InvalidRequestError, match="nested too deeply"):
         chat_format(CHAT_TEMPLATE, tokenizer, "lfm2").render(chat)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Self
 
 from stanchion.checkpoint import sentence
@@ -174,8 +175,9 @@ def _ignored(patterns: Sequence[str]) -> list[str]:
 def _local(name: str) -> Path | None:
     try:
         path = Path(name).expanduser()
-        if name and path.is_dir():
-            return path.absolute()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if name and S_ISDIR(path.stat().st_mode):  # from Python 3.14, is_dir hides every error
+                return path.absolute()
     except (OSError, RuntimeError, ValueError):  # too long, forbidden, or an unknown user's ~
         raise StartupError(f"cannot open the path {name[:200]!r}") from None
     if name.lower().endswith(".gguf") or "-gguf:" in name.lower():
