@@ -18,6 +18,7 @@ connections.IDLE_SECONDS = connections.UNREAD_SECONDS = bodies.SILENT_SECONDS = 
 sys.exit(main())
 """
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+OFFER = b"Connection: upgrade\r\nUpgrade: h2c\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,8 @@ def test_a_connection_that_stops_sending_is_closed(impatient):
         pytest.param(b"\r\nGET /health HTTP/1.1\r\n" * 99, b"pipelined", id="many pipelined"),
         pytest.param(b"Host: a\r\nHost: b\r\n\r\n", b"Host", id="two hosts"),
         pytest.param(b"Content-Length: many\r\n\r\n", b"Content-Length", id="no number"),
+        pytest.param(OFFER + b"Host: a\r\nHost: b\r\n\r\n", b"Host", id="two hosts and an offer"),
+        pytest.param(OFFER + b"\r\n?", b"method", id="no method after an offer"),
     ],
 )
 def test_a_head_that_is_wrong_or_would_hold_much_memory_is_refused(impatient, rest, cause):
@@ -72,6 +75,40 @@ def test_a_head_that_is_wrong_or_would_hold_much_memory_is_refused(impatient, re
 def test_a_probe_needs_no_host_header(server, version):
     probe = b"GET /health HTTP/%b\r\nConnection: close\r\n\r\n" % version
     assert all_that_comes(connect(server, probe)).startswith(b"HTTP/1.1 200")
+
+
+def test_a_long_url_is_refused_without_any_header(impatient):
+    reply = all_that_comes(connect(impatient, b"GET /%b HTTP/1.1\r\n\r\n" % (b"a" * 33_000)))
+    assert reply.startswith(b"HTTP/1.1 400") and b"longer than 32768" in reply
+
+
+def test_a_url_that_is_refused_stays_out_of_the_log(server):
+    logged = len(server.log())
+    reply = all_that_comes(connect(server, b"GET http://x:99999/?key=secret HTTP/1.1\r\n\r\n"))
+    assert reply.startswith(b"HTTP/1.1 400")
+    assert "with 400" in server.log()[logged:] and "secret" not in server.log()[logged:]
+
+
+@pytest.mark.parametrize("url", [b"http://x/", b"http://x", b"http://x?a=b"])
+def test_a_whole_url_needs_no_path(server, url):
+    reply = all_that_comes(connect(server, b"GET %b HTTP/1.0\r\n\r\n" % url))
+    assert reply.startswith(b"HTTP/1.1 200") and reply.endswith(server.http.get("/").content)
+
+
+@pytest.mark.parametrize(("body", "status"), [(b'{"prompt": "a"}', b"200"), (b"", b"400")])
+def test_a_length_may_begin_with_any_number_of_zeros(server, body, status):
+    request = b"POST /tokenize HTTP/1.0\r\nContent-Length: %05000d \r\n\r\n%b" % (len(body), body)
+    assert all_that_comes(connect(server, request)).startswith(b"HTTP/1.1 " + status)
+
+
+def test_a_trailer_is_not_taken_for_a_header(server):
+    logged = len(server.log())
+    request = b"POST /tokenize HTTP/1.1\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n"
+    request += b'X-Forwarded-For: 192.0.2.1\r\n\r\nf\r\n{"prompt": "a"}\r\n0\r\n'
+    request += b"X-Forwarded-For: 192.0.2.2\r\n\r\n"
+    assert all_that_comes(connect(server, request)).startswith(b"HTTP/1.1 200")
+    eventually(lambda: "192.0.2." in server.log()[logged:])
+    assert "192.0.2.2" not in server.log()[logged:]
 
 
 def test_a_reply_that_is_never_read_gives_up_its_memory(impatient):

@@ -130,15 +130,18 @@ def test_a_disconnect_stops_the_work_and_frees_its_pages(shaky, stream):
     assert shaky.metric(generated) - before < 500
 
 
+@pytest.mark.parametrize("is_late", [False, True])
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_stops_a_request_that_has_another_pipelined_behind_it(shaky, stream):
+def test_a_disconnect_stops_a_request_that_has_another_pipelined_behind_it(shaky, stream, is_late):
     generated = "vllm:generation_tokens_total"
     before, logged = shaky.metric(generated), len(shaky.log())
     body = json.dumps(LONG | {"prompt": "Hi", "stream": stream}).encode()
     request = b"POST /v1/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
     with socket.create_connection(("127.0.0.1", shaky.http.base_url.port)) as connection:
-        connection.sendall(request * 2)
+        connection.sendall(request if is_late else request * 2)
         eventually(lambda: shaky.metric(generated) > before)
+        if is_late:
+            connection.sendall(request)
     eventually(lambda: shaky.metric(RUNNING) == shaky.metric("vllm:kv_cache_usage_perc") == 0)
     assert shaky.metric(generated) - before < 500
     assert "Traceback" not in shaky.log()[logged:]

@@ -7,6 +7,7 @@ import resource
 from typing import Any
 
 import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from stanchion.server.pacer import Pacer
@@ -74,6 +75,15 @@ def _allow_descriptors(wanted: int) -> int:
     return wanted
 
 
+def _with_path(url: bytes) -> bytes:
+    """`http://host` means `/`, but uvicorn fails on it."""
+    try:
+        parts = httptools.parse_url(url)
+    except httptools.HttpParserInvalidURLError:  # it quotes the query, which must not be logged
+        raise ValueError("the URL is malformed") from None
+    return url if parts.path else b"/?" + (parts.query or b"")
+
+
 class Connection(HttpToolsProtocol):
     """uvicorn's own bounds neither a request's head nor the time before it or after its reply."""
 
@@ -117,26 +127,30 @@ class Connection(HttpToolsProtocol):
         self._unparsed_bytes += len(data)
         self._unset_keepalive_if_required()
         try:
-            self._parse(data)
+            while data:
+                data = self._parse(data)
         except httptools.HttpParserError as error:
-            self._refuse(str(error.__context__ or error)[:200])  # it may quote the whole URL
+            self._refuse(str(error.__context__ or error))
         if self._unparsed_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
             self._refuse(TOO_LONG)
+        if self.pipeline and sum(len(cycle.body) for cycle, _ in self.pipeline) <= HIGH_WATER_LIMIT:
+            self.flow.resume_reading()  # only a read shows that the client has left
 
-    def _parse(self, data: bytes | memoryview) -> None:
+    def _parse(self, data: bytes | memoryview) -> bytes:
         """The parser drops the body of a request that offers another protocol, as Java's client
-        does with each one. Such a request is parsed again, without the offer."""
+        does with each one. Such a request is returned without the offer, to be parsed again."""
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as stop:
             if not self._offers_upgrade:  # CONNECT
-                return
+                return b""
             version = self.parser.get_http_version().encode()
             lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
             lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
             self.parser = httptools.HttpRequestParser(self)
             self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own
-            self._parse(b"\r\n".join([*lines, b"", data[stop.args[0] :]]))
+            return b"\r\n".join([*lines, b"", data[stop.args[0] :]])
+        return b""
 
     @property
     def _offers_upgrade(self) -> bool:
@@ -158,6 +172,8 @@ class Connection(HttpToolsProtocol):
         self._head_bytes += len(name) + len(value) + HEADER_BYTES
         if self._head_bytes + len(self.url) > MAX_HEAD_BYTES:
             raise ValueError(TOO_LONG)
+        if name.lower() == b"content-length":  # int() refuses thousands of digits, even zeros
+            value = value.strip().lstrip(b"0") or b"0"
         super().on_header(name, value)
 
     def on_headers_complete(self) -> None:
@@ -166,8 +182,10 @@ class Connection(HttpToolsProtocol):
         self._unparsed_bytes = 0
         self._set_timer("head", None)
         if all(name != b"host" for name, _ in self.headers):
-            self.headers.append((b"host", b""))  # uvicorn would refuse a probe that was typed so
+            self.on_header(b"host", b"")  # uvicorn would refuse a probe that was typed so
+        self.url = _with_path(self.url)
         super().on_headers_complete()
+        self.headers = []  # or a trailer would pass for a header, such as a proxy's X-Forwarded-For
 
     def on_body(self, body: bytes) -> None:
         self._unparsed_bytes = 0
