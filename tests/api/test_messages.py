@@ -89,6 +89,19 @@ def test_a_messages_errors_have_anthropics_shape(claude):
         list(claude.create(**request, stream=True, extra_body=NO_TOKEN))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_overflow_is_worded_as_anthropics_clients_expect(qwen, stream):
+    def refusal(content):
+        reply = qwen.post("/v1/messages", messages=[user(content)], max_tokens=5, stream=stream)
+        assert reply.status_code == 400
+        return reply.json()["error"]["message"]
+
+    message = refusal(text("word " * 2000))
+    assert message.startswith("prompt is too long")
+    assert "maximum context length is" in message and "context_length_exceeded" in message
+    assert "too long" not in refusal({"type": "(context_length_exceeded)"})
+
+
 def test_neighbouring_turns_of_one_role_are_one_turn(qwen):
     uses = [{"type": "tool_use", "id": id_, "name": "f", "input": {}} for id_ in "ab"]
     turns = [

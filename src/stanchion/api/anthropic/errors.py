@@ -15,4 +15,7 @@ KINDS = {
 
 def anthropic_error_body(error: RequestError) -> Json:
     details = error_body(error)["error"] | {"type": KINDS.get(error.status, "api_error")}
+    if details["message"].endswith("(context_length_exceeded)"):
+        # Anthropic has no code for an overflow, so its clients look for these words.
+        details["message"] = f"prompt is too long: {details['message']}"
     return {"type": "error", "error": details}
