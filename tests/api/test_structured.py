@@ -48,6 +48,32 @@ def test_json_cannot_run_on_in_whitespace(server):
     assert re.fullmatch(FITS_SCHEMA, choice["text"]) and re.search(r"\s", choice["text"])
 
 
+def test_the_server_or_a_request_can_rule_out_other_keys_and_whitespace(server, tiny):
+    tokens = [server.ok("/tokenize", prompt=char)["tokens"][0] for char in ",\n"]
+    eager = {"max_tokens": 60, "logit_bias": dict.fromkeys(tokens, 100)}
+    schema = {key: value for key, value in SCHEMA.items() if key != "additionalProperties"}
+    switches = {"disable_additional_properties": True, "disable_any_whitespace": True}
+
+    def text(server, **asked):
+        return server.choice(**eager, structured_outputs={"json": schema} | asked)["text"]
+
+    assert re.search(r"(true|false)\s*,", text(server))
+    closed = text(server, disable_additional_properties=True)
+    assert re.fullmatch(FITS_SCHEMA, closed) and "\n" in closed
+    narrowest = text(server, **switches)
+    assert narrowest == json.dumps(json.loads(narrowest)) and re.fullmatch(FITS_SCHEMA, narrowest)
+    config = json.dumps(switches | {"backend": "guidance"})
+    with serve(tiny, "--structured-outputs-config", config) as narrow:
+        assert text(narrow, disable_any_whitespace=False) == narrowest
+        tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+        call = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool]}
+        call |= eager | {"tool_choice": tool, "max_tokens": 200}
+        (choice,) = narrow.ok("/v1/chat/completions", **call)["choices"]
+        assert re.fullmatch(
+            FITS_SCHEMA, choice["message"]["tool_calls"][0]["function"]["arguments"]
+        )
+
+
 def test_ignore_eos_puts_the_end_off_until_the_grammar_has_no_more(server):
     request = {"guided_regex": "x{1,5}", "logit_bias": {EOS: 100}}
     assert server.choice(**request)["text"] == "x"
@@ -71,6 +97,7 @@ def chain(length):
         ("guided_json", chain(6000), "too complex"),  # overflows the compiler's stack
         ("structured_outputs", {"regex": "a", "choice": ["a"]}, "exactly one"),
         ("structured_outputs", {"structural_tag": "{}"}, "structural_tag is not supported"),
+        ("structured_outputs", {"regex": "a", "disable_any_whitespace": "no"}, "true or false"),
         ("response_format", {"type": "json_schema"}, "holds a schema"),
     ],
     ids=lambda value: ascii(value)[:20],

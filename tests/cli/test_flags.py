@@ -62,6 +62,9 @@ def test_new_and_old_speculation_flags_keep_their_own_defaults(flags, wanted):
         ("--lora-modules m=folder", "m is a name of the base model"),
         ("--hf-token hunter2", r"--hf-token \*\*\* is not"),
         ("--tool-call-parser zzyzx", "one of .*hermes"),
+        ("--structured-outputs-config.reasoning_parser=qwen3", "use --reasoning-parser"),
+        ("--structured-outputs-config.enable_in_reasoning=true", "reasoning is not supported"),
+        ("--structured-outputs-config.disable_any_whitespace=often", "true or false"),
         ("other", "neither a flag nor"),
     ],
 )

@@ -81,6 +81,59 @@ def test_a_librarys_schema_is_enforced(name):
     assert accepts(grammar(schema), good) and not accepts(grammar(schema), bad)
 
 
+class Berth(pydantic.BaseModel):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")] | None = None
+    beside: list["Berth"] = []
+    fares: dict[str, int] = {}
+
+
+def lists(*keys, **more):
+    return {"type": "object", "properties": {key: {"type": "integer"} for key in keys}} | more
+
+
+def closed_grammar(schema):
+    return matcher(PLAIN, StructuredOutputsParams(json=schema, disable_additional_properties=True))
+
+
+@pytest.mark.parametrize(
+    "text", ['{"x":1}', '{"pet":{"kind":"cat","x":1}}', '{"beside":[{"beside":[{"x":1}]}]}']
+)
+def test_closing_rules_out_unlisted_keys_at_every_depth(text):
+    schema = written_for(Berth)
+    assert accepts(grammar(schema), text) and not accepts(closed_grammar(schema), text)
+    listed = '{"pet":{"kind":"dog"},"beside":[{}],"fares":{"x":1}}'
+    assert accepts(closed_grammar(schema), listed) and schema == written_for(Berth)
+
+
+BASE = {"$defs": {"base": lists("a")}}
+BOTH = '{"a":1,"b":2}'
+LEFT_OPEN = {
+    "any object": ({"type": "object"}, BOTH),
+    "said to be open": (lists("a", additionalProperties=True), BOTH),
+    "an unlisted key is required": (lists("a", required=["b"]), BOTH),
+    "allOf": ({"allOf": [{"$ref": "#/$defs/base"}, lists("b")]} | BASE, BOTH),
+    "keys beside branches": (lists("a", anyOf=[lists("b"), lists("c")]), BOTH),
+    "within allOf": (
+        {"allOf": [{"properties": {"in": lists(key)}} for key in "ab"]},
+        f'{{"in":{BOTH}}}',
+    ),
+    "a key named properties": ({"const": {"properties": {}}}, '{"properties":{}}'),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_OPEN)
+def test_closing_keeps_the_keys_that_a_schema_asks_for(name):
+    schema, text = LEFT_OPEN[name]
+    assert accepts(closed_grammar(schema), text)
+
+
+def test_closing_does_not_make_overlapping_branches_pass_for_exclusive():
+    """{"a": 1, "b": 2} fits only the second when closed, but both as they are written."""
+    schema = {"oneOf": [lists("a", required=["a"]), lists("a", "b", required=["a", "b"])]}
+    with pytest.raises(ValueError, match="oneOf"):
+        closed_grammar(schema)
+
+
 def test_no_comma_is_offered_after_the_last_possible_key():
     schema = {"type": "object", "patternProperties": {"^(a|b)$": {}}, "additionalProperties": False}
     start = b'{"a":1,"b":2'

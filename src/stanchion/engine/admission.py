@@ -18,12 +18,13 @@ from stanchion.text.grammar.masks import FollowsGrammar
 from stanchion.text.grammar.rules import rules_for
 from stanchion.types import checks, limits
 from stanchion.types.adapters import Adapter
-from stanchion.types.errors import InvalidRequestError
+from stanchion.types.errors import ContextLengthError, InvalidRequestError
 from stanchion.types.pictures import PixelSource, Placement
 from stanchion.types.pooling import SERVED_BY
 from stanchion.types.request import Constraint, Request
 from stanchion.types.sampling import SamplingParams
 from stanchion.types.step import Sampler
+from stanchion.types.structured import JsonStyle
 
 CHARS_PER_TOKEN = 6  # above most texts' mean, so that a prompt that fits is tokenised once
 CUT_MARGIN = 256  # tokens that cutting a text through a word might change
@@ -104,6 +105,7 @@ class Admission:
         max_logprobs: int,
         seed: int | None,
         stride: int,
+        json_style: JsonStyle,
     ) -> None:
         self.vocab_size, self.max_length = vocab_size, max_length
         self._tokenizer, self._digest, self._stride = text.tokenizer, text.digest.encode(), stride
@@ -114,7 +116,7 @@ class Admission:
         self._hidden = text.tokenizer.special_ids - mark_tokens(text.tokenizer)
         eos = min(self._eos_tokens, default=0)
         self._grammars = GrammarCompiler(text.tokenizer, vocab_size, eos, self._hidden)
-        self._pooling = text.pooling
+        self._pooling, self._json_style = text.pooling, json_style
 
     def admit(
         self, prompts: Sequence[object], params: SamplingParams, options: Options
@@ -208,7 +210,8 @@ class Admission:
         )
 
     def _grammar(self, params: SamplingParams, options: Options) -> Grammar | None:
-        rules = rules_for(params.structured_outputs, options.plan, options.shape_field)
+        shape = params.structured_outputs
+        rules = rules_for(shape, options.plan, options.shape_field, self._json_style)
         if rules and not self._eos_tokens:
             problem = f"{rules.field} needs a model that has an end-of-sequence token"
             raise InvalidRequestError(problem, rules.field)
@@ -311,9 +314,9 @@ class Admission:
             raise self.too_long(f"the prompt has {prompt_length} tokens", field)
         return min(wanted, self.max_length - prompt_length)
 
-    def too_long(self, cause: str, field: str) -> InvalidRequestError:
+    def too_long(self, cause: str, field: str) -> ContextLengthError:
         # Clients match on both "maximum context length is N tokens" and the code.
-        return InvalidRequestError(
+        return ContextLengthError(
             f"This model's maximum context length is {self.max_length} tokens, for the prompt "
             f"and the reply together, but {cause} (context_length_exceeded)",
             field,

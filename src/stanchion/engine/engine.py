@@ -84,6 +84,7 @@ class Engine:
             config.max_logprobs,
             config.seed,
             steps.cache.stride,
+            config.json_style,
         )
         self.observer = Observer()
         self.failure: str | None = None  # why it takes no more work

@@ -10,7 +10,7 @@ from stanchion.models.pooling import PoolingModel
 from stanchion.text.template import ChatTemplate
 from stanchion.text.tokenizer import Tokenizer
 from stanchion.types import checks, limits
-from stanchion.types.errors import InvalidRequestError, StartupError
+from stanchion.types.errors import ContextLengthError, InvalidRequestError, StartupError
 from stanchion.types.pooling import Pair, PoolingParams
 from stanchion.types.step import AXES
 
@@ -116,7 +116,7 @@ class Inputs:
         if not length:
             raise InvalidRequestError(f"{name} is empty: it must give at least one token", field)
         if length > self._max_length:
-            raise InvalidRequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {self._max_length} tokens, but {name} "
                 f"has at least {length}; shorten it, or set truncate_prompt_tokens to -1 "
                 "(context_length_exceeded)",

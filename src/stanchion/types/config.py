@@ -11,6 +11,7 @@ from stanchion.types import checks
 from stanchion.types.errors import InvalidRequestError, StartupError
 from stanchion.types.pooling import PoolingFlags
 from stanchion.types.speculation import Speculation
+from stanchion.types.structured import JsonStyle
 from stanchion.types.transfer import Stores
 from stanchion.types.worker import Grid
 
@@ -57,6 +58,7 @@ class EngineConfig:
     max_model_len: int | None = None
     max_logprobs: int = 20
     stream_interval: int = 1
+    structured_outputs_config: Mapping[str, Any] | None = None
     max_num_seqs: int = 256
     max_num_batched_tokens: int | None = None
     long_prefill_token_threshold: int = 0  # 0 sets no limit
@@ -137,7 +139,7 @@ class EngineConfig:
             wanted = f"one of {', '.join(PRODUCT_DTYPES)}"
             raise checks.refuse("product_dtype", wanted, self.product_dtype)
         _ = self.speculation, self.graph_sizes, self.named_adapters  # reading them checks them
-        _ = self.pooling, self.max_images
+        _ = self.pooling, self.max_images, self.json_style
         if self.allowed_local_media_path and not Path(self.allowed_local_media_path).is_dir():
             raise checks.refuse(
                 "allowed_local_media_path", "a folder", self.allowed_local_media_path
@@ -159,6 +161,10 @@ class EngineConfig:
     @property
     def pooling(self) -> PoolingFlags:
         return PoolingFlags.read(self.runner, self.convert, self.task, self.pooler_config)
+
+    @property
+    def json_style(self) -> JsonStyle:
+        return JsonStyle.read(self.structured_outputs_config or {})
 
     @property
     def grid(self) -> Grid:

@@ -54,6 +54,10 @@ class InvalidRequestError(RequestError, ValueError):
     kind = "BadRequestError"
 
 
+class ContextLengthError(InvalidRequestError):
+    """Agents answer it by shortening their conversation, so each API has its own words for it."""
+
+
 class UnauthorizedError(RequestError):
     status = 401
     kind = "AuthenticationError"

@@ -2,7 +2,7 @@
 
 from stanchion.api.encoding import Json
 from stanchion.api.errors import error_body
-from stanchion.types.errors import RequestError
+from stanchion.types.errors import ContextLengthError, RequestError
 
 KINDS = {
     400: "invalid_request_error",
@@ -15,7 +15,7 @@ KINDS = {
 
 def anthropic_error_body(error: RequestError) -> Json:
     details = error_body(error)["error"] | {"type": KINDS.get(error.status, "api_error")}
-    if details["message"].endswith("(context_length_exceeded)"):
+    if isinstance(error, ContextLengthError):
         # Anthropic has no code for an overflow, so its clients look for these words.
         details["message"] = f"prompt is too long: {details['message']}"
     return {"type": "error", "error": details}

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from stanchion.text.formats.plan import Calls, ReplyPlan
 from stanchion.text.formats.regions import CallFormat
+from stanchion.text.grammar.closing import closed
 from stanchion.text.grammar.lark import (
     ANY_TEXT,
     INDENTED,
+    ONE_LINE,
     Effort,
     Lark,
     TooLargeError,
@@ -16,12 +19,13 @@ from stanchion.text.grammar.lark import (
     schema_text,
     without,
 )
-from stanchion.text.grammar.schema import enforceable
+from stanchion.text.grammar.schema import Schema, enforceable
 from stanchion.types import limits
 from stanchion.types.errors import InvalidRequestError
-from stanchion.types.structured import StructuredOutputsParams
+from stanchion.types.structured import JsonStyle, StructuredOutputsParams
 
 ANY_OBJECT = {"type": "object"}
+ANY_STYLE = JsonStyle()
 NEWLINES = r"/\n{0,2}/"
 
 
@@ -40,17 +44,20 @@ class Rules:
         return self.answer_format in ("lark", "gbnf") and "<[" in self.answer
 
 
-def rules_for(shape: StructuredOutputsParams | None, plan: ReplyPlan, field: str) -> Rules | None:
+def rules_for(
+    shape: StructuredOutputsParams | None, plan: ReplyPlan, field: str, style: JsonStyle = ANY_STYLE
+) -> Rules | None:
     """None if the reply may be any text."""
     calls = plan.calls if plan.calls and plan.calls.has_grammar else None
     if shape is None and calls is None:
         return None
+    style = style.with_request(shape)
     if shape is None or (calls and calls.is_required):
         shape, field = None, "tools"
     try:
         lark = Lark()
-        answer_format, answer = ("", "") if shape is None else _answer(shape, lark.effort)
-        reply = _reply(lark, plan, calls, has_answer=shape is not None)
+        answer_format, answer = ("", "") if shape is None else _answer(shape, style, lark.effort)
+        reply = _reply(lark, plan, calls, style, has_answer=shape is not None)
         source = lark.source(f"{_thought(lark, plan)} {reply}")
         if len(source.encode()) + len(answer.encode()) > limits.MAX_GRAMMAR_BYTES:
             raise TooLargeError
@@ -65,7 +72,7 @@ def rules_for(shape: StructuredOutputsParams | None, plan: ReplyPlan, field: str
     raise InvalidRequestError(problem, field)
 
 
-def _answer(shape: StructuredOutputsParams, effort: Effort) -> tuple[str, str]:
+def _answer(shape: StructuredOutputsParams, style: JsonStyle, effort: Effort) -> tuple[str, str]:
     if shape.regex is not None:
         return "regex", shape.regex
     if shape.grammar is not None:
@@ -74,7 +81,12 @@ def _answer(shape: StructuredOutputsParams, effort: Effort) -> tuple[str, str]:
         # One terminal, since the parser takes far fewer alternatives than the lexer.
         return "lark", f"start: CHOICE\nCHOICE: {' | '.join(map(literal, shape.choice))}"
     schema = shape.json if isinstance(shape.json, Mapping) else ANY_OBJECT
-    return "json", schema_text(enforceable(schema, effort), INDENTED)
+    spacing = ONE_LINE if style.disable_any_whitespace else INDENTED
+    return "json", schema_text(_enforced(schema, style, effort), spacing)
+
+
+def _enforced(schema: Schema, style: JsonStyle, effort: Effort) -> Schema:
+    return enforceable(closed(schema) if style.disable_additional_properties else schema, effort)
 
 
 def _thought(lark: Lark, plan: ReplyPlan) -> str:
@@ -88,19 +100,21 @@ def _thought(lark: Lark, plan: ReplyPlan) -> str:
     return f"({lark.shortest(f'{opening} {body}')} {rest})?"
 
 
-def _reply(lark: Lark, plan: ReplyPlan, calls: Calls | None, has_answer: bool) -> str:
+def _reply(
+    lark: Lark, plan: ReplyPlan, calls: Calls | None, style: JsonStyle, has_answer: bool
+) -> str:
     content = plan.format.content
     opening = content.opener.lark() if content and plan.start != "content" else ""
     if calls is None:
         return f"{opening} @answer"
     format_ = plan.format.calls[0]
-    first = format_.first_mark
+    first, run = format_.first_mark, partial(_calls, lark, format_, calls, style)
     if format_.is_bare:
         start = either(map(literal, first.spellings))
-        called = f"{start if format_.section else ''} {_calls(lark, format_, calls, '')}"
+        called = f"{start if format_.section else ''} {run('')}"
     else:
         lead = lark.terminal(f"{NEWLINES} {literal(first.lead)}")
-        called = f"{lead} {_calls(lark, format_, calls, first.lead)}"
+        called = f"{lead} {run(first.lead)}"
     if calls.is_required:
         return called
     if has_answer:
@@ -113,10 +127,10 @@ def _reply(lark: Lark, plan: ReplyPlan, calls: Calls | None, has_answer: bool) -
         prose = lark.terminal(rf"{ANY_TEXT} & ~(/\s*/ {starts} {ANY_TEXT})")
         return either([called, prose])
     prose = lark.shortest(f"{ANY_TEXT} {literal(first.lead)}")
-    return f"({prose} {_calls(lark, format_, calls, first.lead)})* {ANY_TEXT}"
+    return f"({prose} {run(first.lead)})* {ANY_TEXT}"
 
 
-def _calls(lark: Lark, format_: CallFormat, calls: Calls, after: str) -> str:
+def _calls(lark: Lark, format_: CallFormat, calls: Calls, style: JsonStyle, after: str) -> str:
     """A run of calls, less its start: the text `after`, or a bare section's opener."""
     section, opener = format_.section, format_.opener
     lead = "" if section else after
@@ -125,7 +139,7 @@ def _calls(lark: Lark, format_: CallFormat, calls: Calls, after: str) -> str:
         if not opener.reads(name=name, index=0) and "name" in opener.regex.groupindex:
             raise ValueError(f"the name {name!r} cannot be written in this model's call syntax")
         schema = tool.parameters if calls.is_required or tool.is_strict else ANY_OBJECT
-        body = format_.syntax.rule(lark, name, enforceable(schema, lark.effort))
+        body = format_.syntax.rule(lark, name, _enforced(schema, style, lark.effort))
         options.append(lark.rule(f"{opener.lark(after=lead, name=literal(name))} {body}"))
     call = lark.rule(f"{either(options)} {format_.closer.lark()}")
     if format_.separator and calls.is_parallel:
