@@ -117,6 +117,37 @@ LEFT_OPEN = {
         {"allOf": [{"properties": {"in": lists(key)}} for key in "ab"]},
         f'{{"in":{BOTH}}}',
     ),
+    "an enum": (lists("a", enum=[{"a": 1, "b": 2}]), BOTH),
+    "a const beside a reference": (
+        {"$ref": "#/$defs/base", "const": {"a": 1, "b": 2}} | BASE,
+        BOTH,
+    ),
+    "a key that a pattern matches too": (
+        {"properties": {"in": lists("a")}, "patternProperties": {"^i": lists("b")}},
+        f'{{"in":{BOTH}}}',
+    ),
+    "an unlisted tag": ({"oneOf": [lists("a")], "discriminator": {"propertyName": "b"}}, BOTH),
+    "allOf with an anchor": (
+        {
+            "properties": {"in": {"allOf": [{"$ref": "#base"}, lists("b")]}},
+            "$defs": {"base": lists("a") | {"$anchor": "base"}},
+        },
+        f'{{"in":{BOTH}}}',
+    ),
+    "allOf under an $id of its own": (
+        {
+            "properties": {"in": {"$ref": "#/$defs/part"}},
+            "$defs": {
+                "base": {},
+                "part": {
+                    "$id": "urn:x:part",
+                    "items": {"allOf": [{"$ref": "#/$defs/base"}, lists("b")]},
+                }
+                | BASE,
+            },
+        },
+        f'{{"in":[{BOTH}]}}',
+    ),
     "a key named properties": ({"const": {"properties": {}}}, '{"properties":{}}'),
 }
 
@@ -127,11 +158,21 @@ def test_closing_keeps_the_keys_that_a_schema_asks_for(name):
     assert accepts(closed_grammar(schema), text)
 
 
-def test_closing_does_not_make_overlapping_branches_pass_for_exclusive():
+@pytest.mark.parametrize("tag", [{}, {"discriminator": "a"}, {"discriminator": None}], ids=str)
+def test_closing_does_not_make_overlapping_branches_pass_for_exclusive(tag):
     """{"a": 1, "b": 2} fits only the second when closed, but both as they are written."""
     schema = {"oneOf": [lists("a", required=["a"]), lists("a", "b", required=["a", "b"])]}
     with pytest.raises(ValueError, match="oneOf"):
-        closed_grammar(schema)
+        closed_grammar(schema | tag)
+
+
+def test_closing_reaches_a_tagged_union_within_another():
+    def tagged(tag, *branches):
+        return {"oneOf": list(branches), "discriminator": {"propertyName": tag}}
+
+    schema = tagged("a", tagged("b", lists("a", "b")))
+    assert accepts(closed_grammar(schema), BOTH)
+    assert not accepts(closed_grammar(schema), '{"a":1,"b":2,"x":3}')
 
 
 def test_no_comma_is_offered_after_the_last_possible_key():

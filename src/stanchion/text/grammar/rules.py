@@ -86,7 +86,8 @@ def _answer(shape: StructuredOutputsParams, style: JsonStyle, effort: Effort) ->
 
 
 def _enforced(schema: Schema, style: JsonStyle, effort: Effort) -> Schema:
-    return enforceable(closed(schema) if style.disable_additional_properties else schema, effort)
+    narrowed = closed(schema, effort) if style.disable_additional_properties else schema
+    return enforceable(narrowed, effort)
 
 
 def _thought(lark: Lark, plan: ReplyPlan) -> str:
