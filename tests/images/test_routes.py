@@ -117,6 +117,12 @@ def test_every_api_shows_the_same_picture_and_counts_its_tokens(seeing):
     assert "".join(event["choices"][0]["delta"]["content"] for event in events) == text
 
 
+def test_a_picture_that_overflows_the_context_alone_is_an_overflow_to_anthropics_clients(vision):
+    with serve(vision("qwen3-vl"), "--max-model-len", 48, "--threads", 1) as short:
+        error = short.post("/v1/messages", messages=user(BLOCK), **GREEDY).json()["error"]
+    assert error["message"].startswith("prompt is too long: the image in")
+
+
 def test_a_tools_result_may_hold_a_picture(seeing, hosts):
     def reply(block):
         call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}

@@ -125,6 +125,14 @@ def test_whatever_the_grammar_allows_fits_the_schema(format_):
         assert validator.is_valid(json.loads(pieces[1].text)), text
 
 
+def test_an_enum_of_whole_arguments_is_enforced(format_):
+    allowed = [{"port": "Oslo", "tons": 2}, {"port": "Rome"}]
+    grammar = matcher(plan_for(format_, {"f": Tool({"enum": allowed})}, is_required=True))
+    for arguments in (*allowed, {"port": "Oslo"}, {"port": "Rome", "tons": 2}, {}):
+        text = format_.format.calls[0].write([("f", arguments)])
+        assert accepts(grammar, text) == (arguments in allowed), text
+
+
 def test_a_cut_call_is_content_unless_a_grammar_has_streamed_it(format_):
     text = format_.format.calls[0].write([("tide", ARGUMENTS)]).partition("say")[0]
     assert read(plan_for(format_, OFFERED), text) == [("content", text)]

@@ -226,4 +226,4 @@ def _naming(place: Place) -> Iterator[None]:
         yield
     except InvalidRequestError as error:
         image = f"image {place.number} of {place.total}," if place.total > 1 else "the image"
-        raise InvalidRequestError(f"{image} in {place.field}: {error}", place.field) from None
+        raise type(error)(f"{image} in {place.field}: {error}", place.field) from None

@@ -49,7 +49,18 @@ def arguments(lark: Lark, schema: Schema, member: Member, comma: str, is_sorted:
     objects = [case for case in cases(schema, schema, lark.effort) if case["type"] == "object"]
     if not objects:
         raise ValueError("no object fits its parameters")
-    return either(members(lark, case, member, comma, is_sorted) for case in objects)
+    each = (one for case in objects for one in _without_enum(case))
+    return either(members(lark, case, member, comma, is_sorted) for case in each)
+
+
+def _without_enum(case: Schema) -> list[Schema]:
+    """An object's `enum`, as a schema of keys for each of its values."""
+    require_known(case)
+    if "enum" not in case:
+        return [case]
+    constants = ({key: {"const": value[key]} for key in value} for value in case["enum"])
+    closed = {"type": "object", "additionalProperties": False}
+    return [closed | {"properties": keys, "required": list(keys)} for keys in constants]
 
 
 def members(lark: Lark, case: Schema, member: Member, comma: str, is_sorted: bool) -> str:
