@@ -55,9 +55,9 @@ def arguments(lark: Lark, schema: Schema, member: Member, comma: str, is_sorted:
 
 def _without_enum(case: Schema) -> list[Schema]:
     """An object's `enum`, as a schema of keys for each of its values."""
-    require_known(case)
     if "enum" not in case:
         return [case]
+    require_known(case)  # `members` will not see this one's keywords
     constants = ({key: {"const": value[key]} for key in value} for value in case["enum"])
     closed = {"type": "object", "additionalProperties": False}
     return [closed | {"properties": keys, "required": list(keys)} for keys in constants]
